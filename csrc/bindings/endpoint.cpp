@@ -1,0 +1,122 @@
+#include "collectives/endpoint.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <unistd.h>
+
+#include "bindings/arguments.h"
+#include "bindings/bindings.h"
+#include "bindings/interrupt.h"
+#include "collectives/collectives.h"
+#include "shm/error.h"
+
+namespace nb = nanobind;
+
+namespace fusedcomm {
+namespace {
+
+using Ticket = WorkQueue::Ticket;
+using Seconds = std::chrono::duration<double>;
+
+// An endpoint that a forked child, such as a DataLoader worker, can neither use nor tear down: the
+// child has none of its threads, and would speak for its parent in the shared memory.
+class OwnedEndpoint {
+ public:
+  OwnedEndpoint(std::shared_ptr<Segment> segment, std::vector<int> job_ranks, double timeout,
+                bool own_cores, const Kernels& kernels)
+      : endpoint_(std::make_unique<Endpoint>(
+            std::move(segment), ChannelOptions{std::move(job_ranks), Seconds(timeout), own_cores},
+            kernels)) {}
+  ~OwnedEndpoint() {
+    if (forked()) std::ignore = endpoint_.release();
+  }
+  OwnedEndpoint(const OwnedEndpoint&) = delete;
+  OwnedEndpoint& operator=(const OwnedEndpoint&) = delete;
+
+  Endpoint* operator->() const {
+    if (forked()) throw CommError("A forked child cannot use its parent's group.");
+    return endpoint_.get();
+  }
+
+  // Returns 0 when the job has already ended.
+  Ticket start(Job job, bool blocking) const {
+    WorkQueue& queue = endpoint_->queue;
+    const nb::gil_scoped_release unlocked;
+    if (!blocking) return queue.submit(std::move(job));
+    queue.run(std::move(job), check_for_ctrl_c);
+    return 0;
+  }
+
+  bool wait(Ticket ticket, std::optional<double> seconds) const {
+    WorkQueue& queue = (*this)->queue;
+    const nb::gil_scoped_release unlocked;
+    if (!seconds) return queue.wait(ticket, check_for_ctrl_c);
+    const Seconds limit(std::min(*seconds, 1e9));  // which still fits the clock
+    return queue.wait(ticket, check_for_ctrl_c, duration_cast<Clock::duration>(limit));
+  }
+
+  void close() const {
+    if (forked()) return;
+    const nb::gil_scoped_release unlocked;
+    endpoint_->queue.close();
+  }
+
+ private:
+  bool forked() const { return getpid() != owner_; }
+
+  pid_t owner_ = getpid();
+  std::unique_ptr<Endpoint> endpoint_;
+};
+
+using Self = const OwnedEndpoint&;
+using List = const nb::list&;
+
+void bind_collectives(nb::class_<OwnedEndpoint>& type) {
+  type.def("allreduce", [](Self self, List tensors, int op, std::string label, bool blocking) {
+    return self.start(allreduce(self->context, to_stream(tensors), to_op(op), std::move(label)),
+                      blocking);
+  });
+  type.def("broadcast", [](Self self, List tensors, int root, std::string label, bool blocking) {
+    return self.start(broadcast(self->context, to_stream(tensors), root, std::move(label)),
+                      blocking);
+  });
+  type.def("allgather", [](Self self, List outputs, List input, std::string label, bool blocking) {
+    return self.start(
+        allgather(self->context, to_streams(outputs), to_stream(input), std::move(label)),
+        blocking);
+  });
+  type.def("reduce_scatter",
+           [](Self self, List output, List inputs, int op, std::string label, bool blocking) {
+             return self.start(reduce_scatter(self->context, to_stream(output), to_streams(inputs),
+                                              to_op(op), std::move(label)),
+                               blocking);
+           });
+  type.def("alltoall", [](Self self, List outputs, List inputs, std::string label, bool blocking) {
+    return self.start(
+        alltoall(self->context, to_streams(outputs), to_streams(inputs), std::move(label)),
+        blocking);
+  });
+  type.def("barrier", [](Self self, std::string label, bool blocking) {
+    return self.start(barrier(self->context, std::move(label)), blocking);
+  });
+}
+
+}  // namespace
+
+void bind_endpoint(nb::module_& module) {
+  module.attr("MAX_RANKS") = kMaxRanks;
+  module.attr("CHANNEL_PART_BYTES") = Channel::part_bytes();
+  nb::class_<OwnedEndpoint> type(module, "Endpoint");
+  type.def(nb::init<std::shared_ptr<Segment>, std::vector<int>, double, bool, const Kernels&>())
+      .def("wait", &OwnedEndpoint::wait, nb::arg("ticket"), nb::arg("seconds").none())
+      .def("finished", [](Self self, Ticket ticket) { return self->queue.finished(ticket); })
+      .def("absent_ranks", [](Self self) { return self->channel.absent_ranks(); })
+      .def("add_region",
+           [](Self self, const std::shared_ptr<Segment>& segment) { self->regions.add(segment); })
+      .def("fail", [](Self self, const std::string& reason) { self->channel.fail(reason); })
+      .def("close", &OwnedEndpoint::close);
+  bind_collectives(type);
+}
+
+}  // namespace fusedcomm

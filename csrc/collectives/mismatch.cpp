@@ -1,0 +1,124 @@
+#include "collectives/mismatch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "shm/error.h"
+
+namespace fusedcomm {
+namespace {
+
+// One rank's statement about one topic. Ranks agree on the topic if their values are equal; the
+// wording may still differ, as it does for shapes [1, 3] and [3].
+struct Claim {
+  std::string topic;
+  std::string value;
+  std::string wording;
+};
+using Claims = std::vector<Claim>;
+
+void claim_tensors(Claims& claims, const Stream& stream, const std::string& whose) {
+  const std::string count = std::to_string(stream.views().size());
+  claims.push_back({"count" + whose, count, "passed " + count + " tensors" + whose});
+  for (std::size_t i = 0; i < stream.views().size(); ++i) {
+    const std::string which = stream.views().size() > 1 ? " as tensor " + std::to_string(i) : "";
+    const View& view = stream.views()[i];
+    claims.push_back({std::to_string(i) + whose, std::to_string(hash(view)),
+                      ("passed " + view.describe()).append(which).append(whose)});
+  }
+}
+
+// The most telling topics come first.
+Claims claims_of(const Channel& channel, const Signature& signature) {
+  const auto rank_name = [&](std::size_t rank) {
+    return name_ranks({channel.job_rank(static_cast<int>(rank))});
+  };
+  const std::string call =
+      name(signature.collective) + (signature.label.empty() ? "" : " (" + signature.label + ")");
+  Claims claims{{"call", call, "called " + call}};
+  if (signature.op) {
+    claims.push_back({"op", name(*signature.op), std::string("passed op ") + name(*signature.op)});
+  }
+  if (signature.root) {
+    const std::string root = std::to_string(channel.job_rank(*signature.root));
+    claims.push_back({"root", root, "passed root " + root});
+  }
+  for (std::size_t i = 0; i < signature.streams.size(); ++i) {
+    claim_tensors(claims, signature.streams[i],
+                  signature.streams.size() > 1 ? " for the part of " + rank_name(i) : "");
+  }
+  const std::string me = rank_name(static_cast<std::size_t>(channel.rank()));
+  for (std::size_t peer = 0; peer < signature.sent.size(); ++peer) {
+    claim_tensors(claims, signature.sent[peer], " from " + me + " to " + rank_name(peer));
+    claim_tensors(claims, signature.received[peer], " from " + rank_name(peer) + " to " + me);
+  }
+  return claims;
+}
+
+// Each field ends in a zero byte. Claims that do not fit are left out.
+std::size_t write_claims(const Claims& claims, std::byte* slot) {
+  std::size_t used = 0;
+  for (const Claim& claim : claims) {
+    const std::string text = claim.topic + '\0' + claim.value + '\0' + claim.wording + '\0';
+    if (used + text.size() > Channel::kSlotBytes) break;
+    std::memcpy(slot + used, text.data(), text.size());
+    used += text.size();
+  }
+  return used;
+}
+
+Claims read_claims(const std::byte* slot, std::size_t bytes) {
+  std::string_view rest(reinterpret_cast<const char*>(slot), std::min(bytes, Channel::kSlotBytes));
+  const auto field = [&rest] {
+    const std::string_view text = rest.substr(0, rest.find('\0'));
+    rest.remove_prefix(std::min(rest.size(), text.size() + 1));
+    return std::string(text);
+  };
+  Claims claims;
+  while (!rest.empty()) claims.push_back({field(), field(), field()});
+  return claims;
+}
+
+// The ranks that make one claim.
+struct Camp {
+  Claim claim;
+  std::vector<int> ranks;
+};
+
+std::string first_disagreement(const Channel& channel) {
+  std::vector<std::string> topics;
+  std::unordered_map<std::string, std::vector<Camp>> camps_by_topic;
+  for (int peer = 0; peer < channel.size(); ++peer) {
+    for (const Claim& claim : read_claims(channel.inbox(peer), channel.stamp(peer).extent)) {
+      std::vector<Camp>& camps = camps_by_topic[claim.topic];
+      if (camps.empty()) topics.push_back(claim.topic);
+      auto camp =
+          std::ranges::find(camps, claim.value, [](const Camp& c) { return c.claim.value; });
+      if (camp == camps.end()) camp = camps.insert(camp, {claim, {}});
+      camp->ranks.push_back(channel.job_rank(peer));
+    }
+  }
+  for (const std::string& topic : topics) {
+    const std::vector<Camp>& camps = camps_by_topic[topic];
+    if (camps.size() < 2) continue;
+    std::string text;
+    for (const Camp& camp : camps) {
+      text += (text.empty() ? "" : ", ") + name_ranks(camp.ranks) + " " + camp.claim.wording;
+    }
+    return text;
+  }
+  return "a dtype or shape differs far down a list of thousands of tensors";
+}
+
+}  // namespace
+
+std::string explain_mismatch(Channel& channel, const Signature& signature) {
+  channel.round({.extent = write_claims(claims_of(channel, signature), channel.outbox())});
+  return channel.current_call() + " differs between ranks: " + first_disagreement(channel) +
+         ". Every rank must make the same call.";
+}
+
+}  // namespace fusedcomm

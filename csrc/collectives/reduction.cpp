@@ -1,0 +1,42 @@
+#include "collectives/reduction.h"
+
+namespace fusedcomm {
+
+void Reduction::apply(const Stream::Piece& piece, int target_count) const {
+  const ReduceFn reduce = context_.kernels.find_reduce(input_.views()[piece.index].dtype(), op_);
+  reduce({sources_.data(), context_.channel.size(), targets_.data(), target_count, piece.bytes});
+}
+
+void Reduction::from_inboxes(Range range, std::size_t offset, bool publish) {
+  const Channel& channel = context_.channel;
+  input_.for_each_piece(range, [&](const Stream::Piece& piece) {
+    const View& in = input_.views()[piece.index];
+    const View& out = output_.views()[piece.index];
+    std::byte* scratch = channel.outbox() + offset + piece.in_range;
+    for (int peer = 0; peer < channel.size(); ++peer) {
+      sources_[peer] = channel.inbox(peer) + offset + piece.in_range;
+    }
+    if (!in.contiguous()) in.read(piece.in_tensor, piece.bytes, scratch);
+    sources_[channel.rank()] = in.contiguous() ? in.data() + piece.in_tensor : scratch;
+
+    int target_count = 0;
+    if (out.contiguous()) targets_[target_count++] = out.data() + piece.in_tensor;
+    if (publish || !out.contiguous()) targets_[target_count++] = scratch;
+    apply(piece, target_count);
+    if (!out.contiguous()) out.write(piece.in_tensor, piece.bytes, scratch);
+  });
+}
+
+void Reduction::from_counterparts(Range range, const Counterparts& peers, std::size_t which,
+                                  bool publish) {
+  const Channel& channel = context_.channel;
+  input_.for_each_piece(range, [&](const Stream::Piece& piece) {
+    for (int peer = 0; peer < channel.size(); ++peer) {
+      sources_[peer] = targets_[peer] = peers.at(peer, input_, piece, which);
+    }
+    if (!publish) targets_[0] = output_.views()[piece.index].data() + piece.in_tensor;
+    apply(piece, publish ? channel.size() : 1);
+  });
+}
+
+}  // namespace fusedcomm

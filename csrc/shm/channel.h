@@ -1,0 +1,118 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "shm/lifeline.h"
+#include "shm/segment.h"
+#include "shm/waiting.h"
+
+namespace fusedcomm {
+
+constexpr int kMaxRanks = 128;
+constexpr std::size_t kCacheLine = 128;  // two of x86's lines, which it prefetches in pairs
+
+enum class Collective : std::uint8_t {
+  kAllReduce,
+  kAllGather,
+  kBroadcast,
+  kReduceScatter,
+  kAllToAll,
+  kBarrier,
+};
+const char* name(Collective collective);
+
+// A few words that travel with a slot. collectives/call.h gives their meaning.
+struct Stamp {
+  std::uint64_t fingerprint = 0;
+  std::uint64_t balance = 0;
+  std::uint64_t placement = 0;
+  std::uint64_t extent = 0;
+};
+
+struct ChannelOptions {
+  std::vector<int> job_ranks;  // what errors call each rank
+  std::chrono::duration<double> timeout;
+  bool own_cores;  // whether every rank has a core; the same on all ranks
+};
+
+// The ranks of one host, moving in lock step through numbered rounds.
+//
+// In a round every rank fills a slot, posts it, and waits until all have posted. Then it may read
+// everyone's slot, until it posts again. Each rank has two slots and alternates between them. That
+// is enough: once round n is complete, everyone has stopped reading round n - 1, so its slot is
+// free for round n + 1.
+//
+// One thread at a time may use a channel; the members marked "any thread" are the exceptions.
+class Channel {
+ public:
+  static constexpr std::size_t kSlotBytes = std::size_t{512} * 1024;
+  // The size of each rank's part of the segment.
+  static std::size_t part_bytes();
+
+  Channel(std::shared_ptr<Segment> segment, ChannelOptions options);
+
+  int rank() const { return segment_->rank(); }
+  int size() const { return segment_->ranks(); }
+  int job_rank(int rank) const { return options_.job_ranks[static_cast<std::size_t>(rank)]; }
+  bool own_cores() const { return options_.own_cores; }
+  Lifeline& lifeline() const;
+
+  // Starts a collective: numbers it, and notes it where a peer that times out can see it.
+  void enter(Collective collective, const std::string& label);
+  // "all_reduce #41 (label)"
+  std::string current_call() const;
+
+  // This rank's slot for the next round.
+  std::byte* outbox() const;
+  // Posts the outbox and waits for all ranks. Throws CommError for a timeout or a missing peer.
+  void round(const Stamp& stamp = {});
+  // What a rank posted in the round just completed.
+  const std::byte* inbox(int rank) const;
+  const Stamp& stamp(int rank) const;
+
+  // Says who runs the next rounds. An unattended thread competes with the rank's own computation,
+  // so it sleeps at once instead of polling.
+  void set_interrupt_check(InterruptCheck check) { interrupt_check_ = check; }
+  void set_attended(bool attended) { attended_.store(attended, std::memory_order_relaxed); }
+
+  // Any thread. The first reason stands; peers and all later rounds report it.
+  void fail(const std::string& reason);
+  bool failed() const { return failed_.load(std::memory_order_acquire); }
+  void throw_if_failed() const;
+  // Any thread. The ranks that have not reached the round that this one posted last.
+  std::vector<int> absent_ranks() const;
+
+ private:
+  struct Slot;
+  struct Part;
+
+  Part& part(int rank) const;
+  Slot& slot(int rank, std::uint64_t round) const;
+  std::uint64_t last_round() const { return round_.load(std::memory_order_relaxed); }
+  bool complete() const;
+  void sleep_until_complete();
+  std::string describe_departures() const;
+  std::string describe_timeout() const;
+
+  std::shared_ptr<Segment> segment_;
+  ChannelOptions options_;
+  std::atomic<std::uint64_t> round_{0};
+  std::uint64_t calls_ = 0;
+  Collective collective_ = Collective::kBarrier;
+  std::string label_;
+  InterruptCheck interrupt_check_ = nullptr;
+  std::atomic<bool> attended_{false};
+
+  std::mutex failure_mutex_;
+  std::atomic<bool> failed_{false};
+  std::string failure_;  // written once, before failed_
+};
+
+}  // namespace fusedcomm
