@@ -1,0 +1,41 @@
+"""Times contenders in turns, so that a noisy machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+
+Timing = dict[str, float]
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[], object]], turns: int, turn_seconds: float
+) -> dict[str, Timing]:
+    """Each contender's seconds per call: the median over its turns, and their quartiles.
+
+    A turn is a run of calls, and lasts as long as its slowest rank.
+    """
+    calls = {}
+    for name, call in contenders.items():
+        _turn(call, 2)
+        calls[name] = max(2, round(turn_seconds / _turn(call, 3)))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(turns):
+        for name, call in contenders.items():
+            samples[name].append(_turn(call, calls[name]))
+    return {
+        name: dict(zip(("low", "median", "high"), statistics.quantiles(times), strict=True))
+        for name, times in samples.items()
+    }
+
+
+def _turn(call: Callable[[], object], count: int) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    seconds = torch.tensor((time.perf_counter() - start) / count, dtype=torch.float64)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return float(seconds)

@@ -1,0 +1,1 @@
+"""Models, data and scripts that show fusedcomm at work."""

@@ -1,0 +1,30 @@
+"""The Communicator that spans torch.distributed's default group."""
+
+import weakref
+
+import torch.distributed as dist
+
+from fusedcomm._torch_private import default_store
+from fusedcomm.backend.process_group import ProcessGroup
+from fusedcomm.comm import Communicator, connect
+from fusedcomm.options import Options
+
+_beside_other_backends: "weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def world_communicator(timeout: float = Options.timeout.total_seconds()) -> Communicator:
+    """If the default group has another backend, the first call is a collective that joins it."""
+    group = dist.group.WORLD
+    if group is None:
+        raise RuntimeError(
+            'There is no group yet. Call torch.distributed.init_process_group("fusedcomm") first.'
+        )
+    if isinstance(group, ProcessGroup):
+        return group.comm
+    if group not in _beside_other_backends:
+        _beside_other_backends[group] = connect(
+            default_store(), group.rank(), range(group.size()), timeout
+        )
+    return _beside_other_backends[group]

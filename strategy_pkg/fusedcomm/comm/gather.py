@@ -1,0 +1,58 @@
+"""Allgathers whose sizes the receivers do not know beforehand. All are blocking."""
+
+import pickle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedcomm.comm.communicator import Communicator, Tensors
+
+_LENGTH_BYTES = 8
+_FIRST_BYTES = 512  # messages that fit take one collective, and longer ones two
+
+
+def allgather_rows(comm: Communicator, tensors: Tensors, label: str = "") -> list[Tensor]:
+    """Joins the ranks' tensors along the first dimension, in which alone they may differ."""
+    tensors = [torch.atleast_1d(tensor.detach()) for tensor in tensors]
+    counts = torch.empty(comm.size, len(tensors), dtype=torch.int64, device="cpu")
+    mine = torch.tensor([len(tensor) for tensor in tensors], dtype=torch.int64, device="cpu")
+    comm.allgather([[row] for row in counts], [mine], label)
+    splits = counts.t().tolist()
+    joined = [t.new_empty(sum(rows), *t.shape[1:]) for t, rows in zip(tensors, splits, strict=True)]
+    parts = [whole.split(rows) for whole, rows in zip(joined, splits, strict=True)]
+    comm.allgather([[part[rank] for part in parts] for rank in range(comm.size)], tensors, label)
+    return joined
+
+
+def allgather_bytes(comm: Communicator, message: bytes, label: str = "") -> list[bytes]:
+    framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
+    first = framed[:_FIRST_BYTES].ljust(_FIRST_BYTES)
+    heads = _allgather_sized(comm, first, [_FIRST_BYTES] * comm.size, label)
+    ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little") for head in heads]
+    if max(ends) > _FIRST_BYTES:
+        sizes = [max(0, end - _FIRST_BYTES) for end in ends]
+        tails = _allgather_sized(comm, framed[_FIRST_BYTES:], sizes, label)
+        heads = [head + tail for head, tail in zip(heads, tails, strict=True)]
+    return [bytes(head[_LENGTH_BYTES:end]) for head, end in zip(heads, ends, strict=True)]
+
+
+def allgather_object(comm: Communicator, value: Any, label: str = "") -> list[Any]:
+    return [pickle.loads(raw) for raw in allgather_bytes(comm, pickle.dumps(value), label)]
+
+
+def as_tensor(buffer: bytearray) -> Tensor:
+    """The same memory, as uint8."""
+    if not buffer:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _allgather_sized(
+    comm: Communicator, mine: bytes, sizes: list[int], label: str
+) -> list[bytearray]:
+    buffers = [bytearray(size) for size in sizes]
+    buffers[comm.rank][:] = mine
+    parts = [[as_tensor(buffer)] for buffer in buffers]
+    comm.allgather(parts, parts[comm.rank], label)
+    return buffers

@@ -1,0 +1,70 @@
+"""Tensors as the native core takes them: an address, a dtype code, a shape and strides."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fusedcomm import _core
+
+View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
+
+DTYPE_CODES = {getattr(torch, name): c for name, c in _core.DTYPES.items() if name != "opaque8"}
+DTYPE_CODES |= {
+    dtype: _core.DTYPES["opaque8"]
+    for name, dtype in vars(torch).items()
+    if name.startswith(("float8_", "float4_"))
+}
+
+
+@cache
+def kernels() -> _core.Kernels:
+    return _core.select_kernels(os.environ.get("FUSEDCOMM_KERNELS", "").strip().lower())
+
+
+def addressable(tensor: Tensor) -> bool:
+    """Whether the tensor's values are just the bytes at its address in host memory."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.dtype in DTYPE_CODES
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+class Borrowed(list[Tensor]):
+    """The tensors of one call, kept alive while the core holds their addresses.
+
+    One that is not addressable, such as a CUDA tensor, is replaced by a copy on the host.
+    """
+
+    copies: tuple[tuple[Tensor, Tensor], ...] = ()
+
+    def views(self, tensors: Sequence[Tensor], written: bool) -> list[View]:
+        views: list[View] = []
+        for tensor in tensors:
+            if not addressable(tensor):
+                tensor = self._host_copy(tensor, written)
+            self.append(tensor)
+            strides = () if tensor.is_contiguous() else tensor.stride()
+            views.append((tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape, strides))
+        return views
+
+    def _host_copy(self, tensor: Tensor, written: bool) -> Tensor:
+        if tensor.layout is not torch.strided or tensor.dtype not in DTYPE_CODES or tensor.is_meta:
+            raise ValueError(
+                f"cannot send a {tensor.layout} tensor of {tensor.dtype} on device {tensor.device}"
+            )
+        with torch.inference_mode():
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        if written:
+            self.copies += ((tensor, copy),)
+        return copy
+
+    def write_back(self) -> None:
+        with torch.inference_mode():
+            for tensor, copy in self.copies:
+                tensor.copy_(copy)
+        self.copies = ()

@@ -1,0 +1,88 @@
+"""An allgather of small values over a torch store, for use until a channel exists."""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from fusedcomm._core import CommError, name_ranks
+
+T = TypeVar("T")
+
+
+class StoreExchange:
+    """Rank 0 collects the ranks' values and publishes the list, so traffic is linear in ranks.
+
+    A store may hold the keys of an earlier group of the same name, after a restart or a second
+    `init_process_group`. So rank 0 makes up a session name under which the others write, and each
+    accepts only a list that holds its own random mark.
+    """
+
+    def __init__(
+        self, store: dist.Store, rank: int, job_ranks: Sequence[int], timeout: float
+    ) -> None:
+        self._store = dist.PrefixStore("fusedcomm", store)
+        self._rank = rank
+        self._job_ranks = job_ranks
+        self._timeout = timeout
+        self._mark = secrets.token_hex(8)
+        self._session = self._mark if rank == 0 else ""
+        self._step = 0
+        if rank == 0:
+            self._store.set("session", self._session)
+
+    def __call__(self, value: Any) -> list[Any]:
+        self._step += 1
+        entry = json.dumps([self._mark, value])
+        entries = self._lead(entry) if self._rank == 0 else self._follow(entry)
+        return [json.loads(entry)[1] for entry in entries]
+
+    def _key(self, owner: int | str) -> str:
+        return f"{self._session}/{self._step}/{owner}"
+
+    def _lead(self, entry: str) -> list[str]:
+        self._store.set(self._key(0), entry)
+        keys = [self._key(rank) for rank in range(len(self._job_ranks))]
+        self._poll(lambda: self._store.check(keys) or None)
+        entries = [raw.decode() for raw in self._store.multi_get(keys)]
+        self._store.set(self._key("all"), json.dumps(entries))
+        return entries
+
+    def _follow(self, entry: str) -> list[str]:
+        posted_in = ""
+
+        def attempt() -> list[str] | None:
+            nonlocal posted_in
+            if self._step == 1 and self._store.check(["session"]):
+                self._session = self._store.get("session").decode()
+            if posted_in != self._session:
+                self._store.set(self._key(self._rank), entry)
+                posted_in = self._session
+            if not self._store.check([self._key("all")]):
+                return None
+            entries: list[str] = json.loads(self._store.get(self._key("all")))
+            return entries if entry in entries else None
+
+        return self._poll(attempt)
+
+    def _poll(self, attempt: Callable[[], T | None]) -> T:
+        """A store's own wait neither answers Ctrl-C nor says who is missing."""
+        start = time.monotonic()
+        while (result := attempt()) is None:
+            waited = time.monotonic() - start
+            if waited > self._timeout:
+                raise CommError(
+                    f"Rank {self._job_ranks[self._rank]} waited {self._timeout:g} s for "
+                    f"{name_ranks(self._missing())} to join the group. Check that every rank "
+                    "has started, with the same world size and address."
+                )
+            time.sleep(min(0.02, 0.0002 + waited / 10))
+        return result
+
+    def _missing(self) -> list[int]:
+        missing = [r for r in range(len(self._job_ranks)) if not self._store.check([self._key(r)])]
+        # Until rank 0 has come, nothing is known of the others.
+        return [self._job_ranks[r] for r in ([0] if 0 in missing or not missing else missing)]

@@ -1,0 +1,38 @@
+"""Ranks are forked from this process, so it loads the slow modules once and starts no threads."""
+
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+import lightning.pytorch  # noqa: F401
+import pytest
+import torch._dynamo  # noqa: F401
+from hypothesis import HealthCheck, settings
+
+import fusedcomm.backend.process_group  # noqa: F401
+from tests.ranks import Pool
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def pools():
+    """`pools(n)` is a group of n ranks that lasts for the whole test module."""
+    made = {}
+
+    def get(size, **options):
+        key = size, repr(options)
+        if key not in made or made[key].broken:
+            made[key] = Pool(size, **options)
+        return made[key]
+
+    yield get
+    for pool in made.values():
+        pool.close()
