@@ -1,0 +1,106 @@
+"""Gradients packed side by side, so that one collective reduces many."""
+
+import itertools
+import zlib
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedcomm._torch_private import storage_users
+from fusedcomm.comm import Communicator
+from fusedcomm.comm.convert import convert
+
+_COMPRESSED = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_ALIGNMENT = 16  # elements; keeps every gradient on a vector boundary
+
+
+def plan_buckets(
+    parameters: Sequence[Tensor], members: Iterable[int], threshold_mb: float
+) -> list[list[int]]:
+    """Groups parameter indices into buckets, in the order in which to reduce them.
+
+    Backward usually reaches the last parameters first. The plan depends on the model alone, and
+    never on the order that a run observed, so every run and every rank makes the same one.
+    """
+    limit = threshold_mb * 2**20
+    plan: list[list[int]] = []
+    filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
+    for index in sorted(members, reverse=True):
+        parameter = parameters[index]
+        kind = parameter.device, parameter.dtype
+        bucket, size = filling.get(kind, ([], 0))
+        if not bucket or size + parameter.nbytes > limit:
+            bucket, size = [], 0
+            plan.append(bucket)
+        bucket.append(index)
+        filling[kind] = bucket, size + parameter.nbytes
+    return sorted(plan, key=min, reverse=True)
+
+
+class Bucket:
+    """A flat buffer with a view for each of its parameters, laid out like that parameter.
+
+    After a reduction `.grad` may point into the buffer, which saves copying the result out. If
+    anything still refers to that memory when the next reduction begins, it keeps the memory, and
+    this bucket copies its results out from then on. So the buffer is never written while autograd
+    or the user can see it.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], compression: str | None) -> None:
+        self.parameters = parameters
+        first = parameters[0]
+        wide = first.dtype in (torch.float32, torch.float64)
+        self._dtype = _COMPRESSED[compression] if compression and wide else first.dtype
+        self._lends = self._dtype == first.dtype
+        sizes = (-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters)
+        *self._offsets, self._numel = itertools.accumulate(sizes, initial=0)
+        self._strides = [torch.empty_like(p, device="meta").stride() for p in parameters]
+        shapes = [tuple(parameter.shape) for parameter in parameters]
+        self.layout_digest = zlib.crc32(repr((shapes, self._strides)).encode())
+        self._use_private_buffer()
+
+    def claim(self) -> None:
+        """Call before the first `pack` of a reduction."""
+        if storage_users(self._storage) > self._own_users:
+            self._lends = False
+            self._use_private_buffer()
+
+    def relocate(self, comm: Communicator) -> None:
+        """A blocking collective, between reductions. Moves to the channel's fastest memory."""
+        device = self.flat.device
+        del self.flat, self._views, self._storage
+        self._use(comm.allocate(self._numel, self._dtype, device).zero_())
+        self.relocated = True
+
+    def pack(self, position: int, gradient: Tensor | None, scale: float = 1.0) -> bool:
+        """None counts as zero. Returns False if the packed values are known not to be finite."""
+        if gradient is None:
+            self._views[position].zero_()
+            return True
+        return convert(self._views[position], gradient, scale)
+
+    def unpack(self, position: int, scale: float = 1.0) -> None:
+        parameter, view = self.parameters[position], self._views[position]
+        if self._lends and self.relocated and scale == 1:
+            parameter.grad = view.detach()
+            return
+        if parameter.grad is None:
+            parameter.grad = torch.empty_like(parameter)
+        convert(parameter.grad, view, scale)
+
+    def _use_private_buffer(self) -> None:
+        device = self.parameters[0].device
+        self._use(torch.zeros(self._numel, dtype=self._dtype, device=device))
+        self.relocated = False
+
+    def _use(self, flat: Tensor) -> None:
+        self.flat = flat
+        self._views = [
+            flat.as_strided(parameter.shape, strides, offset)
+            for parameter, strides, offset in zip(
+                self.parameters, self._strides, self._offsets, strict=True
+            )
+        ]
+        self._storage = flat.untyped_storage()
+        self._own_users = storage_users(self._storage)

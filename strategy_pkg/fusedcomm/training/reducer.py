@@ -1,0 +1,277 @@
+"""Combines the ranks' gradients during backward.
+
+A hook packs each gradient into its bucket, and full buckets start reducing in the background, on a
+channel of their own. Hooks never wait. When backward ends, the ranks exchange one byte of flags for
+each parameter. From those all ranks see the same picture of what is left to do: buckets that lacked
+a gradient here, and loose gradients, which are those that no bucket carried in their final form.
+Only then does `.grad` change, so the local gradients can be reduced again until the very end.
+
+The flags travel on the ranks' common channel, in order with the user's own collectives. A rank that
+has strayed into another call therefore causes an error that names both calls, and not a hang.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from fusedcomm._torch_private import after_outermost_backward, current_backward_id
+from fusedcomm.comm import CommError, Communicator, Op, name_ranks
+from fusedcomm.comm.gather import allgather_object, as_tensor
+from fusedcomm.options import Options
+from fusedcomm.training.layout import Layout
+from fusedcomm.training.loose import reduce_loose
+from fusedcomm.training.replica import replicated_parameters, sparse_parameters
+
+# A parameter's flags. The exchange ORs them over the ranks.
+USED = 1  # it has a gradient that is not yet reduced
+LOOSE = 2  # which its bucket does not hold, or holds in an outdated form
+SPARSE = 4
+NOT_FINITE = 8
+TRAINS = 16  # it requires a gradient on a rank that ran backward
+FROZEN = 32  # it does not
+LAUNCHED = 64  # on a bucket's first parameter: the bucket has started reducing
+MISPLACED = 128  # on a bucket's first parameter: the bucket is not in the fastest memory
+
+_KEPT_LAYOUTS = 4  # enough for optimizers that take turns; gradual unfreezing never looks back
+
+
+class Reducer:
+    """Reduces each backward pass that runs inside `reducing(True)`.
+
+    Other passes only accumulate, and are included in the next reduction. The constructor, `settle`
+    and a reducing backward pass are collectives.
+    """
+
+    def __init__(self, comm: Communicator, module: nn.Module, options: Options) -> None:
+        self._comm, self._options = comm, options
+        self._op = cast(Op, options.op)
+        self._channel = comm.new_channel()
+        self._hooks: list[RemovableHandle] = []
+        self.active = False
+        self.warn_if_not_finite = True
+        self.reductions = 0  # how many times the flags have been exchanged
+        self.contributors = 0  # in the latest of them
+        self.track(module)
+
+    def track(self, module: nn.Module) -> None:
+        """Starts afresh on the module's present parameters."""
+        self._remove_hooks()
+        named = replicated_parameters(module)
+        self._names, self._parameters = list(named), list(named.values())
+        self._unbucketed = sparse_parameters(module)
+        self._layouts: dict[bytes, Layout] = {}
+        self._incoming: dict[int, Tensor] = {}
+        self._reset()
+        for index, parameter in enumerate(self._parameters):
+            if parameter.is_floating_point() or parameter.is_complex():
+                self._add_hooks(index, parameter)
+
+    @contextmanager
+    def reducing(self, active: bool) -> Iterator[None]:
+        previous, self.active = self.active, active
+        try:
+            yield
+        finally:
+            self.active = previous
+
+    def contribute(self) -> None:
+        """Counts this rank in the next average, even if its loss reaches no parameter."""
+        self._contributes = True
+
+    def settle(self) -> int:
+        """Joins one reduction without a backward pass. Returns how many ranks contributed."""
+        with torch.no_grad():
+            self._reduce()
+        return self.contributors
+
+    def mark_unreduced(self) -> None:
+        """Says that the present gradients were not made by backward, and are yet to be reduced."""
+        self._flags[:] = bytes(USED * (p.grad is not None) for p in self._parameters)
+
+    def close(self) -> None:
+        self._remove_hooks()
+        self._channel.close()
+        self._layouts.clear()
+
+    def _reset(self) -> None:
+        self._flags = bytearray(len(self._parameters))
+        self._layout: Layout | None = None
+        self._trainable = b""
+        self._backward_id = -1
+        self._contributes = False
+
+    def _add_hooks(self, index: int, parameter: Tensor) -> None:
+        # A frozen parameter may train later, but takes a hook only while it requires a gradient.
+        trains = parameter.requires_grad
+        parameter.requires_grad_(True)
+        on_gradient = partial(self._on_gradient, index)
+        self._hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
+        if self._op == "sum" and self._comm.rank != 0:
+            self._hooks.append(parameter.register_hook(partial(self._on_incoming, index)))
+        parameter.requires_grad_(trains)
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _on_incoming(self, index: int, gradient: Tensor) -> None:
+        # A sum that backward is about to add to must enter the next sum once, so rank 0 keeps it.
+        if not self._flags[index] and self._parameters[index].grad is not None:
+            self._incoming[index] = gradient
+
+    def _on_gradient(self, index: int, parameter: Tensor) -> None:
+        gradient = parameter.grad
+        if gradient is None:  # a custom Function may give none
+            return
+        if index in self._incoming:
+            gradient.detach().copy_(self._incoming.pop(index))
+        self._flags[index] |= USED
+        if self.active and self._backward_id != current_backward_id():
+            self._backward_id = current_backward_id()
+            after_outermost_backward(self._on_backward_end)
+            if self._layout is None:
+                self._begin(bytes(p.requires_grad for p in self._parameters))
+        if self._layout is not None:
+            if index in self._layout.packed:
+                self._flags[index] |= LOOSE
+            else:
+                self._pack(self._layout, index, gradient)
+                self._layout.launch_full_buckets(self._channel, self._op)
+
+    def _on_backward_end(self) -> None:
+        if self._layout is not None:  # each nested pass queues this again
+            self.settle()
+
+    def _begin(self, trainable: bytes) -> Layout:
+        layout = self._layouts.pop(trainable, None)
+        if layout is None:
+            members = [
+                index
+                for index, parameter in enumerate(self._parameters)
+                if trainable[index] and parameter not in self._unbucketed
+            ]
+            layout = Layout(self._parameters, members, self._options)
+            if len(self._layouts) == _KEPT_LAYOUTS:
+                del self._layouts[next(iter(self._layouts))]
+        self._layout = self._layouts[trainable] = layout
+        self._trainable = trainable
+        layout.begin()
+        return layout
+
+    def _pack(self, layout: Layout, index: int, gradient: Tensor | None) -> None:
+        if index in layout.places:
+            if gradient is not None and gradient.is_sparse:
+                self._flags[index] |= LOOSE
+                gradient = None
+            if not layout.pack(index, gradient):
+                self._flags[index] |= NOT_FINITE
+
+    def _share(self, index: int) -> Tensor | None:
+        """What this rank puts in for a parameter, which may be a gradient reduced before."""
+        counts = self._comm.rank == 0 if self._op == "sum" else self._contributes
+        return self._parameters[index].grad if counts or self._flags[index] & USED else None
+
+    def _reduce(self) -> None:
+        flags = self._exchange_flags()
+        self.reductions += 1
+        if self.contributors:
+            scale = 1 if self._op == "sum" else self._comm.size / self.contributors
+            layout = self._agreed_layout(flags)
+            places = {} if layout is None else layout.places
+            used = [index for index, flag in enumerate(flags) if flag & USED]
+            loose = {index for index in used if flags[index] & LOOSE or index not in places}
+            if layout is not None:
+                self._finish_buckets(layout, flags, [i for i in used if i not in loose], scale)
+            if loose:
+                shares = [
+                    (self._parameters[i], self._share(i), bool(flags[i] & SPARSE))
+                    for i in sorted(loose)
+                ]
+                reduce_loose(self._channel, shares, self._op, scale)
+            if self.warn_if_not_finite and any(flag & NOT_FINITE for flag in set(flags)):
+                self._warn_not_finite()
+        self._reset()
+
+    def _exchange_flags(self) -> bytearray:
+        flags, layout = self._flags, self._layout
+        for index, parameter in enumerate(self._parameters):
+            gradient = parameter.grad
+            if gradient is None:
+                flags[index] = 0
+            elif flags[index]:
+                self._contributes = True
+                flags[index] |= SPARSE * gradient.is_sparse
+                if layout is not None and index not in layout.packed:
+                    self._pack(layout, index, gradient)  # only an earlier micro-batch used it
+        merged = flags + bytes(self._comm.size)
+        merged[len(flags) + self._comm.rank] = self._contributes or layout is not None
+        if layout is not None:
+            for index, trains in enumerate(self._trainable):
+                merged[index] |= TRAINS if trains else FROZEN
+            for number, bucket in enumerate(layout.buckets):
+                launched = number < len(layout.handles)
+                first = layout.plan[number][0]
+                merged[first] |= LAUNCHED * launched | MISPLACED * (not bucket.relocated)
+        self._comm.allreduce([as_tensor(merged)], "bor", "the end of a backward pass")
+        self.contributors = sum(merged[len(flags) :])
+        return merged[: len(flags)]
+
+    def _agreed_layout(self, flags: bytearray) -> Layout | None:
+        kinds = {flag & (TRAINS | FROZEN) for flag in set(flags)}
+        if TRAINS | FROZEN in kinds:
+            self._refuse_uneven_freezing(flags)
+        if self._layout is None and TRAINS in kinds:
+            return self._begin(bytes(bool(flag & TRAINS) for flag in flags))
+        return self._layout
+
+    def _finish_buckets(
+        self, layout: Layout, flags: bytearray, wanted: list[int], scale: float
+    ) -> None:
+        for number in range(len(layout.handles), len(layout.plan)):
+            indices = layout.plan[number]
+            if flags[indices[0]] & LAUNCHED or any(flags[index] & USED for index in indices):
+                for index in indices:
+                    if index not in layout.packed:
+                        self._pack(layout, index, self._share(index))
+                layout.launch(number, self._channel, self._op)
+        layout.wait()
+        for index in wanted:
+            number, position = layout.places[index]
+            layout.buckets[number].unpack(position, scale)
+        for indices, bucket in zip(layout.plan, layout.buckets, strict=True):
+            if flags[indices[0]] & MISPLACED:
+                bucket.relocate(self._channel)
+
+    def _refuse_uneven_freezing(self, flags: bytearray) -> None:
+        index = next(i for i, flag in enumerate(flags) if flag & TRAINS and flag & FROZEN)
+        frozen = allgather_object(self._comm, not self._parameters[index].requires_grad)
+        ranks = name_ranks([rank for rank, is_frozen in enumerate(frozen) if is_frozen])
+        reason = (
+            f"Parameter {self._names[index]!r} is frozen on {ranks} and trains on the others. "
+            "Set requires_grad alike on every rank."
+        )
+        self._channel.abort(reason)
+        self._comm.abort(reason)
+        raise CommError(reason)
+
+    def _warn_not_finite(self) -> None:
+        # From here on every rank's gradients are spoilt, so later warnings would only mislead.
+        self.warn_if_not_finite = False
+        mine = [name for name, f in zip(self._names, self._flags, strict=True) if f & NOT_FINITE]
+        found = {r: names for r, names in enumerate(allgather_object(self._comm, mine)) if names}
+        if self._comm.rank == 0:
+            names = next(iter(found.values()))
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            cause = " It may have overflowed fp16." if self._options.compression == "fp16" else ""
+            warnings.warn(
+                f"The gradient of {names[-1]!r}{others} is NaN or infinite on "
+                f"{name_ranks(list(found))}, and has spread to every rank.{cause}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
