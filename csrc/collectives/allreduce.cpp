@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "collectives/adasum.h"
 #include "collectives/arguments.h"
 #include "collectives/collectives.h"
 #include "collectives/reduction.h"
@@ -58,6 +59,7 @@ void pipelined(const Channel& channel, Call& call, const Stream& tensors, Reduct
 }  // namespace
 
 Job allreduce(const Context& context, Stream tensors, ReduceOp op, std::string label) {
+  if (op == ReduceOp::kAdasum) return adasum(context, std::move(tensors), std::move(label));
   require_reducible(context, tensors, op);
   return [&context, tensors = std::move(tensors), op, label = std::move(label)] {
     const Channel& channel = context.channel;

@@ -54,6 +54,12 @@ void require_reducible(const Context& context, const Stream& output, ReduceOp op
       throw std::invalid_argument(std::string("op ") + name(op) + " is not defined for " +
                                   view.describe());
     }
+  }
+  require_writable(output);
+}
+
+void require_writable(const Stream& output) {
+  for (const View& view : output.views()) {
     if (view.expanded()) {
       throw std::invalid_argument(view.describe() +
                                   " is expanded, so it cannot hold a result; clone() it first");

@@ -31,8 +31,8 @@ constexpr std::array<DTypeFacts, kDTypeCount> kDTypes{{
     {"opaque8", 1},
 }};
 
-constexpr std::array<const char*, kReduceOpCount> kOps{"sum", "average", "product", "min",
-                                                       "max", "band",    "bor",     "bxor"};
+constexpr std::array<const char*, kReduceOpCount> kOps{"sum",  "average", "product", "min",   "max",
+                                                       "band", "bor",     "bxor",    "adasum"};
 
 }  // namespace
 

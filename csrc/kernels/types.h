@@ -27,8 +27,18 @@ enum class DType : std::uint8_t {
 };
 constexpr int kDTypeCount = static_cast<int>(DType::kOpaque) + 1;
 
-enum class ReduceOp : std::uint8_t { kSum, kAverage, kProduct, kMin, kMax, kAnd, kOr, kXor };
-constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kXor) + 1;
+enum class ReduceOp : std::uint8_t {
+  kSum,
+  kAverage,
+  kProduct,
+  kMin,
+  kMax,
+  kAnd,
+  kOr,
+  kXor,
+  kAdasum
+};
+constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kAdasum) + 1;
 
 std::size_t item_bytes(DType dtype);
 const char* name(DType dtype);

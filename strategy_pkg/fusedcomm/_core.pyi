@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # (address, dtype code, shape, strides); empty strides mean contiguous.
 _View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
@@ -25,6 +25,11 @@ class Kernels:
         scale: float,
         /,
     ) -> bool | None: ...
+    # Leaves each matrix's first row holding the Adasum of its rows. The columns are one shard of
+    # a tensor, and `allgather` returns what every shard's owner passed to it.
+    def adasum(
+        self, matrices: list[_View], inputs: int, allgather: Callable[[bytes], list[bytes]], /
+    ) -> None: ...
 
 def supported_kernels() -> list[Kernels]: ...
 def select_kernels(name: str, /) -> Kernels: ...
