@@ -1,0 +1,129 @@
+"""Training with Adasum: each rank steps on its own gradients, and the updates are combined.
+
+Combining updates and not gradients keeps momentum and Adam's scaling right. It also means that the
+optimizer's state differs from rank to rank.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fusedcomm.comm import Communicator
+from fusedcomm.comm.convert import convert
+from fusedcomm.training.buckets import plan_buckets
+from fusedcomm.training.open_bucket import OpenBucket
+
+
+def trainable_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+class AdasumStep:
+    """Makes every `optimizer.step()` a collective that leaves all ranks with the same weights.
+
+    They must have the same weights before it. `combine`, if given, takes the place of the ordered
+    Adasum allreduce of the updates on `comm`.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        optimizer: Optimizer,
+        compression: str | None = None,
+        combine: Callable[[Sequence[Tensor]], object] | None = None,
+    ) -> None:
+        self._comm, self._compression, self._combine = comm, compression, combine
+        self._kinds: list[tuple[Any, ...]] = []
+        self._starts: dict[Tensor, Tensor] = {}
+        self._buckets: list[OpenBucket] = []
+        self._begun = False
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._kinds, self._starts, self._buckets = [], {}, []
+
+    @torch.no_grad()
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        # The hooks nest if `step` calls a base class's. Then each end of a step combines what has
+        # changed since the last.
+        if self._comm.size == 1 or self._begun:
+            return
+        parameters = trainable_parameters(optimizer)
+        kinds = [(id(p), p.shape, p.dtype, p.device) for p in parameters]
+        if kinds != self._kinds:
+            self._lay_out(parameters)
+            self._kinds = kinds
+        for parameter, start in self._starts.items():
+            start.copy_(parameter)
+        self._begun = True
+
+    @torch.no_grad()
+    def _after_step(self, *_: Any) -> None:
+        if self._comm.size == 1:
+            return
+        self._begun = False
+        pairs = [
+            pair
+            for bucket in self._buckets
+            for pair in zip(bucket.parameters, bucket.views, strict=True)
+        ]
+        for parameter, update in pairs:
+            if update.dtype == parameter.dtype:
+                torch.sub(parameter, self._starts[parameter], out=update)
+            else:
+                convert(update, parameter - self._starts[parameter])
+        updates = [torch.view_as_real(u) if u.is_complex() else u for _, u in pairs]
+        if self._combine is None:
+            self._comm.allreduce(updates, "adasum", "the optimizer's updates")
+        else:
+            self._combine(updates)
+        for parameter, update in pairs:
+            parameter.copy_(self._starts[parameter].add_(update))
+        if self._combine is None:
+            # Only now, since the allreduce has shown that the ranks agree on the sizes.
+            for bucket in self._buckets:
+                if not bucket.relocated:
+                    bucket.relocate(self._comm)
+
+    def _lay_out(self, parameters: list[Tensor]) -> None:
+        self._starts = {parameter: torch.empty_like(parameter) for parameter in parameters}
+        plan = plan_buckets(parameters, range(len(parameters)), math.inf)
+        self._buckets = [
+            OpenBucket([parameters[i] for i in part], self._compression) for part in plan
+        ]
+
+
+def overflowed(optimizer: Optimizer) -> bool:
+    """Whether any of this rank's gradients is NaN or infinite."""
+    gradients = (p.grad for p in trainable_parameters(optimizer) if p.grad is not None)
+    dense = (g.coalesce().values() if g.is_sparse else g for g in gradients)
+    real = (torch.view_as_real(g) if g.is_complex() else g for g in dense if g.numel())
+    extremes = [value for gradient in real for value in gradient.aminmax()]
+    return not all(math.isfinite(value) for value in extremes)
+
+
+@torch.no_grad()
+def spoil_gradients(optimizer: Optimizer) -> None:
+    """Makes a GradScaler find an overflow, so that it skips the step and lowers its scale."""
+    parameters = [p for p in trainable_parameters(optimizer) if p.numel()]
+    if parameters:
+        parameter = min(parameters, key=Tensor.numel)
+        parameter.grad = torch.full_like(parameter, math.inf)
+
+
+def agree_on_overflow(comm: Communicator, optimizer: Optimizer) -> None:
+    """A blocking collective, before a GradScaler unscales. If any rank overflowed, all skip."""
+    mine = overflowed(optimizer)
+    anyone = torch.tensor(mine, device="cpu")
+    comm.allreduce([anyone], "max", "the overflow check")
+    if anyone and not mine:
+        spoil_gradients(optimizer)
