@@ -15,11 +15,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_STRATEGY_MODULES = {"lightning.pytorch.strategies": "fusedcomm.lightning.strategy"}
+_STRATEGY_MODULES = {
+    "lightning.pytorch.strategies": "fusedcomm.lightning.strategy",
+    "pytorch_lightning.strategies": "fusedcomm.lightning.standalone",
+    "lightning.fabric.strategies": "fusedcomm.lightning.fabric",
+}
 
 # Each strategy name, with the arguments that it stands for.
 _strategies: dict[str, dict[str, Any]] = {
     "fusedcomm": {},
+    "fusedcomm_adasum": {"op": "adasum"},
     "fusedcomm_spawn": {"start_method": "spawn"},
     "fusedcomm_notebook": {"start_method": "fork"},
 }
@@ -39,8 +44,9 @@ def _register_backend(distributed: ModuleType) -> None:
 
 def _register_strategies(strategies: ModuleType) -> None:
     create = partial(_load_and_call, _STRATEGY_MODULES[strategies.__name__], "FusedCommStrategy")
+    registry = getattr(strategies, "StrategyRegistry", None) or strategies.STRATEGY_REGISTRY
     for name, arguments in _strategies.items():
-        strategies.StrategyRegistry.register(
+        registry.register(
             name, create, description="Data parallelism on fusedcomm", override=True, **arguments
         )
 

@@ -62,10 +62,12 @@ def _option(default: Any, read: Callable[[Any], Any]) -> Any:
 class Options:
     """docs/options.md describes each."""
 
-    op: str = _option("average", _one_of("average", "sum"))
+    op: str = _option("average", _one_of("average", "sum", "adasum"))
     fusion_threshold_mb: float = _option(25.0, _megabytes)
     compression: str | None = _option(None, _one_of(None, "fp16", "bf16"))
     timeout: timedelta = _option(timedelta(minutes=30), _duration)  # noqa: RUF009
+    keep_global_batch: bool = _option(True, _flag)
+    exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)
     start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))
 

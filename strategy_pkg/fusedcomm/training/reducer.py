@@ -11,6 +11,7 @@ has strayed into another call therefore causes an error that names both calls, a
 """
 
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -64,6 +65,9 @@ class Reducer:
         self._remove_hooks()
         named = replicated_parameters(module)
         self._names, self._parameters = list(named), list(named.values())
+        # One backward pass may end in several modules' reducers, which must not be confused.
+        digest = zlib.crc32(repr(self._names).encode())
+        self._label = f"the end of backward for {type(module).__name__} {digest:08x}"
         self._unbucketed = sparse_parameters(module)
         self._layouts: dict[bytes, Layout] = {}
         self._incoming: dict[int, Tensor] = {}
@@ -83,6 +87,12 @@ class Reducer:
     def contribute(self) -> None:
         """Counts this rank in the next average, even if its loss reaches no parameter."""
         self._contributes = True
+
+    def join_backward(self) -> None:
+        """From inside a backward pass: reduces at its end, even if it reaches no parameter."""
+        if self.active and self._backward_id != current_backward_id():
+            self._backward_id = current_backward_id()
+            after_outermost_backward(self._on_backward_end)
 
     def settle(self) -> int:
         """Joins one reduction without a backward pass. Returns how many ranks contributed."""
@@ -132,20 +142,19 @@ class Reducer:
         if index in self._incoming:
             gradient.detach().copy_(self._incoming.pop(index))
         self._flags[index] |= USED
-        if self.active and self._backward_id != current_backward_id():
-            self._backward_id = current_backward_id()
-            after_outermost_backward(self._on_backward_end)
+        if self.active:
+            self.join_backward()
             if self._layout is None:
                 self._begin(bytes(p.requires_grad for p in self._parameters))
         if self._layout is not None:
-            if index in self._layout.packed:
+            if index in self._layout.packed or not self.active:
                 self._flags[index] |= LOOSE
             else:
                 self._pack(self._layout, index, gradient)
                 self._layout.launch_full_buckets(self._channel, self._op)
 
     def _on_backward_end(self) -> None:
-        if self._layout is not None:  # each nested pass queues this again
+        if self._backward_id != -1:  # each nested pass queues this again
             self.settle()
 
     def _begin(self, trainable: bytes) -> Layout:
@@ -218,7 +227,7 @@ class Reducer:
                 launched = number < len(layout.handles)
                 first = layout.plan[number][0]
                 merged[first] |= LAUNCHED * launched | MISPLACED * (not bucket.relocated)
-        self._comm.allreduce([as_tensor(merged)], "bor", "the end of a backward pass")
+        self._comm.allreduce([as_tensor(merged)], "bor", self._label)
         self.contributors = sum(merged[len(flags) :])
         return merged[: len(flags)]
 

@@ -1,9 +1,13 @@
 """Which of a module's tensors are replicated, and keeping them equal on all ranks."""
 
+import torch
 from torch import Tensor, nn
 
 from fusedcomm._torch_private import ignored_by_ddp, own_buffers
-from fusedcomm.comm import Communicator
+from fusedcomm.comm import Communicator, name_ranks
+from fusedcomm.comm.gather import allgather_rows
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def replicated_parameters(module: nn.Module) -> dict[str, Tensor]:
@@ -25,6 +29,31 @@ def sparse_parameters(module: nn.Module) -> set[Tensor]:
         for layer in module.modules()
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
     }
+
+
+def check_replicas(comm: Communicator, named: dict[str, Tensor]) -> None:
+    """A collective. Raises on every rank if a parameter's checksum differs between ranks."""
+    if comm.size == 1 or not named:
+        return
+    mine = torch.stack([_checksum(parameter) for parameter in named.values()])
+    (sums,) = allgather_rows(comm, [mine[None]], "the parameters' checksums")
+    differs = sums != sums[0]
+    wrong = differs.any(dim=0).nonzero().flatten().tolist()
+    if wrong:
+        ranks = name_ranks(differs[:, wrong[0]].nonzero().flatten().tolist())
+        others = f" So do {len(wrong) - 1} more." if len(wrong) > 1 else ""
+        raise RuntimeError(
+            f"The replicas have diverged: parameter {list(named)[wrong[0]]!r} differs between "
+            f"rank 0 and {ranks}.{others} Look for code that changes weights, gradients or "
+            "learning rates on some ranks only. A parameter that is meant to differ belongs in "
+            "the module's `_ddp_params_and_buffers_to_ignore`."
+        )
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The bits summed as wrapping integers, which is exact in any order and minds no NaN."""
+    words = _INTEGERS[min(tensor.element_size(), 4)]
+    return tensor.detach().reshape(-1).view(words).sum(dtype=words).to("cpu", torch.int32)
 
 
 class Buffers:

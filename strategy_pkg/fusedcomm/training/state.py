@@ -90,6 +90,12 @@ def broadcast_object(
     return cast(T, _Unpacker(io.BytesIO(message[1]), [*known, *tensors]).load())
 
 
+def gather_object(comm: Communicator, value: T, label: str = "") -> list[T]:
+    """Every rank's value on rank 0, and nothing elsewhere. For values with large tensors."""
+    values = (broadcast_object(comm, value, root, label) for root in range(comm.size))
+    return [value for value in values if comm.rank == 0]
+
+
 def broadcast_optimizer(
     comm: Communicator, optimizer: torch.optim.Optimizer, root: int = 0
 ) -> None:

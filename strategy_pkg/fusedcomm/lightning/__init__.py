@@ -1,0 +1,1 @@
+"""fusedcomm as a Lightning strategy."""

@@ -1,0 +1,60 @@
+"""Keeps step-based schedules at the same fraction of training when the step count changes.
+
+A scheduler's state holds its old length, so the old schedule simply goes on, at a pace that makes
+it end with the run. The exception is a lambda, which no checkpoint holds: if the user's code has
+rebuilt it for the new length, the scheduler moves to the matching step instead.
+"""
+
+import warnings
+from fractions import Fraction
+from typing import Any
+
+from fusedcomm.lightning.mixins import extend
+
+
+class Pace:
+    """A scheduler's own steps per call of `step`, and the part of one that it is owed."""
+
+    def __init__(self, rate: Fraction = Fraction(1), owed: Fraction = Fraction(0)) -> None:
+        self.rate, self.owed = rate, owed
+
+    def apply_to(self, scheduler: Any) -> None:
+        pace = self  # kept off the scheduler, whose attributes all go into checkpoints
+
+        class Paced:
+            def step(self, *args: Any, **kwargs: Any) -> None:
+                steps, pace.owed = divmod(pace.owed + pace.rate, 1)
+                for _ in range(steps):
+                    super().step(*args, **kwargs)  # type: ignore[misc]
+
+        if self.rate != 1:
+            extend(scheduler, Paced)
+
+
+def describe(scheduler: Any, pace: Pace) -> dict[str, Any]:
+    return {"rate": str(pace.rate), "owed": str(pace.owed), "lambdas": _probe(scheduler)}
+
+
+def resume(scheduler: Any, saved: dict[str, Any], speed_up: Fraction, step: int | None) -> Pace:
+    """`speed_up` is old steps left over new steps left, and `step` where a new run would be."""
+    if speed_up != 1 and step is not None and _probe(scheduler) != saved["lambdas"]:
+        scheduler.last_epoch = step - 1
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about stepping before the optimizer has
+            scheduler.step()
+        return Pace()
+    pace = Pace(Fraction(saved["rate"]) * speed_up, Fraction(saved["owed"]))
+    pace.apply_to(scheduler)
+    return pace
+
+
+def _probe(scheduler: Any) -> list[float | None]:
+    """Enough of the lambdas' values to tell whether they have changed."""
+    values: list[float | None] = []
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        for step in max(1, scheduler.last_epoch // 2), scheduler.last_epoch + 1:
+            try:
+                values.append(float(function(step)))
+            except (ArithmeticError, LookupError, ValueError):
+                values.append(None)
+    return values

@@ -1,0 +1,14 @@
+"""The strategy of the separate `pytorch_lightning` package."""
+
+from typing import TYPE_CHECKING
+
+from fusedcomm.lightning.wiring import TrainerWiring
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+else:
+    from pytorch_lightning.strategies import DDPStrategy
+
+
+class FusedCommStrategy(TrainerWiring, DDPStrategy):
+    """Data-parallel training on fusedcomm's collectives. docs/options.md describes the options."""
