@@ -1,0 +1,11 @@
+defaults:
+  - trainer: default
+  - model: cnn
+  - data: digits
+  - _self_
+
+seed: 0
+# A file, or "last" for the latest one in checkpoint_dir.
+ckpt_path: null
+# Outside the run's own folder, so that a later run finds it.
+checkpoint_dir: outputs/checkpoints

@@ -1,0 +1,4 @@
+_target_: examples.digits.Digits
+# For each rank.
+batch_size: 16
+num_workers: 0

@@ -1,0 +1,3 @@
+_target_: examples.cnn.DigitsCNN
+width: 32
+lr: 0.01

@@ -1,0 +1,8 @@
+# @package _global_
+# The group that the package ships, with this project's choice of options.
+defaults:
+  - /fusedcomm_strategy
+  - _self_
+
+strategy:
+  exact_eval: true

@@ -1,0 +1,43 @@
+"""The search path for the group, its options, and the value that it gives `trainer.strategy`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+
+from fusedcomm._autoload import name_strategy
+from fusedcomm.options import Options
+
+
+class FusedCommSearchPath(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("fusedcomm", f"pkg://{__package__}.conf")
+
+
+def _strategy_name(node: DictConfig) -> str:
+    """Checks the options, and registers a strategy name that stands for them.
+
+    Unlike a `_target_`, a name suits `instantiate(cfg.trainer)` and `Trainer(**cfg.trainer)` alike,
+    with either of Lightning's packages.
+    """
+    options = asdict(Options.read({str(key): value for key, value in node.items()}))
+    changed = {key: value for key, value in options.items() if value != getattr(Options, key)}
+    listed = ", ".join(f"{key}={value}" for key, value in changed.items())
+    name = f"fusedcomm({listed})".lower() if changed else "fusedcomm"
+    name_strategy(name, changed)
+    return name
+
+
+def _defaults() -> DictConfig:
+    values: dict[str, Any] = asdict(Options()) | {"timeout": Options.timeout.total_seconds()}
+    node = OmegaConf.create({"strategy": values})
+    # Left open, so that a misspelt option reaches our check, which lists the valid ones.
+    OmegaConf.set_struct(node.strategy, False)
+    return node
+
+
+OmegaConf.register_new_resolver("fusedcomm.strategy", _strategy_name, replace=True)
+ConfigStore.instance().store(name="fusedcomm_options", node=_defaults(), package="_global_")
