@@ -23,7 +23,9 @@ class Digits(LightningDataModule):
         self.train_set, self.val_set = random_split(everything, [0.8, 0.2], split)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        return DataLoader(self.train_set, self.batch_size, True, num_workers=self.num_workers)
+        return DataLoader(
+            self.train_set, self.batch_size, shuffle=True, num_workers=self.num_workers
+        )
 
     def val_dataloader(self) -> DataLoader[Any]:
         return DataLoader(self.val_set, self.batch_size, num_workers=self.num_workers)

@@ -86,7 +86,7 @@ def fit(size, make_model=Net, strategy=None, count=24, batch_size=2, **arguments
 
 
 def fit_alone(size, make_model=Net, count=24, batch_size=2, **arguments):
-    """The final weights of stock Lightning in one process, on the global batches of `size` ranks."""
+    """The final weights of stock Lightning alone, on the global batches of `size` ranks."""
 
     def body(rank):
         model, data = make_model(), samples(count)

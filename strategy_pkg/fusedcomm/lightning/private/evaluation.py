@@ -4,11 +4,16 @@ from typing import Any
 
 Base: Any = object
 
-_END = "the end of evaluation; with exact_eval, ranks may run unequal numbers of batches"
+_END = "the last batch has run; with exact_eval, ranks may run unequal numbers of batches"
 
 
 class EvaluationLoop(Base):
     """With exact_eval, metrics are reduced only once every rank has run all of its batches."""
+
+    def run(self) -> Any:
+        outputs = super().run()
+        self.trainer.strategy.comm.barrier("the end of evaluation")  # as at the end of training
+        return outputs
 
     def on_run_start(self) -> None:
         self._loaders_seen: set[int | None] = set()

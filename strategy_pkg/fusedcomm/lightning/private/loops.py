@@ -111,6 +111,11 @@ class FitLoop(Base):
         super().on_advance_end()
         run.epoch, run.stage = self.trainer.current_epoch, "epoch_start"
 
+    def on_run_end(self) -> None:
+        super().on_run_end()
+        # A rank that waits in a collective of its own must meet a call, or it would only time out.
+        self.trainer.strategy.comm.barrier("the end of training")
+
 
 class EpochLoop(Base):
     _validation_due: bool | None = None  # overrules Lightning's own reckoning

@@ -44,7 +44,7 @@ class Results(Base):
             metric.compute()
 
     def fill_in(self, idle: set[int | None], reason: str) -> None:
-        """A collective. Adds what the others logged, for dataloaders that gave this rank nothing."""
+        """A collective. Adds what the others logged, for loaders that gave this rank nothing."""
         everyone = allgather_object(self.strategy.comm, entries(self), reason)
         for key, entry in {
             k: e for theirs in reversed(everyone) for k, e in theirs.items()

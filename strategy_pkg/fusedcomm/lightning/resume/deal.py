@@ -23,13 +23,15 @@ def whole_order(sampler: Any) -> Any:
 
 def can_deal(loader: Any, comm: Communicator) -> bool:
     """Whether the loader cuts a strided share of one order into equal batches."""
-    batches, kind = loader.batch_sampler, type(loader.sampler)
+    batches = loader.batch_sampler
+    sampler: Any = getattr(batches, "sampler", None)
+    kind = type(sampler)
     return (
         type(batches).__name__ == "BatchSampler"
         and type(batches).__module__.startswith(("torch.", "torchdata."))
         and kind.__name__ in _STRIDED
         and kind.__module__.startswith(("torch.", "torchdata.", "lightning.", "lightning_fabric."))
-        and (loader.sampler.num_replicas, loader.sampler.rank) == (comm.size, comm.rank)
+        and (sampler.num_replicas, sampler.rank) == (comm.size, comm.rank)
     )
 
 

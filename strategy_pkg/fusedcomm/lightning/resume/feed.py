@@ -18,7 +18,7 @@ from fusedcomm.lightning.resume.shares import WHOLE, Share
 
 
 class Feed:
-    """A lone ordinary loader is dealt, and other indexed ones are replayed. The rest are streams."""
+    """A lone ordinary loader is dealt, and other indexed ones are replayed. The rest stream."""
 
     def __init__(self, comm: Communicator, sums: bool, on_deal: Callable[[Deal], None]) -> None:
         self._comm, self._sums, self._on_deal = comm, sums, on_deal

@@ -1,6 +1,7 @@
 """Rank 0 reads and writes checkpoints, and every rank learns how that went."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,13 @@ Checkpoint = dict[str, Any]
 
 def load(comm: Communicator, read: Callable[[], Checkpoint], path: Any) -> Checkpoint:
     def checked() -> Checkpoint:
-        checkpoint = read()
+        try:
+            checkpoint = read()
+        except (EOFError, OSError, RuntimeError) as error:
+            seeks_outside = isinstance(error, OSError) and error.errno == errno.EINVAL
+            if seeks_outside or isinstance(error, EOFError) or "PytorchStreamReader" in str(error):
+                raise ValueError(f"the file is cut short or damaged ({error!r})") from error
+            raise
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise ValueError("it is not a Lightning checkpoint, as it has no 'state_dict'")
         Record.read(checkpoint)
@@ -91,7 +98,7 @@ def _on_rank_zero(comm: Communicator, action: Callable[[], Any], what: str) -> A
         try:
             result = action()
         except Exception as error:
-            cause, message = error, f"Rank 0 cannot {what}: {error or type(error).__name__}"
+            cause, message = error, f"Rank 0 cannot {what}: {error}"
             missing = isinstance(error, FileNotFoundError)
             failure = (FileNotFoundError if missing else RuntimeError)(message)
     result, failure = broadcast_object(comm, (result, failure), 0, "a checkpoint")

@@ -1,0 +1,88 @@
+"""The config group, in this project's app and in someone else's."""
+
+import csv
+import re
+
+import pytest
+import torch
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
+
+from tests.programs import ROOT, python
+
+APP = ROOT / "tests/apps/hydra_app"
+pytestmark = pytest.mark.timeout(600)
+
+
+def strategy_of(folder, *overrides):
+    with initialize_config_dir(str(folder), version_base="1.3"):
+        config = compose("config", ["+strategy=fusedcomm", *overrides])
+    return instantiate({"_target_": "lightning.pytorch.Trainer", **config.trainer}).strategy
+
+
+def test_overrides_reach_the_strategy_in_any_spelling():
+    overrides = ["op=Adasum", "compression=none", "fusion_threshold_mb='64'", "timeout=90"]
+    options = strategy_of(APP, *(f"strategy.{each}" for each in overrides)).options
+    assert (options.op, options.compression, options.fusion_threshold_mb) == ("adasum", None, 64)
+    assert options.timeout.total_seconds() == 90 and not options.exact_eval
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("strategy.compresion=bf16", "Did you mean 'compression'.*fusion_threshold_mb"),
+        ("strategy.compression=int8", "must be one of None, 'fp16', 'bf16'"),
+    ],
+)
+def test_a_bad_option_lists_what_is_valid(override, message):
+    with pytest.raises(Exception, match=message):
+        strategy_of(APP, override)
+
+
+def test_a_config_saved_on_windows_gives_the_same_run(tmp_path):
+    folder = tmp_path / "mes modèles"
+    folder.mkdir()
+    text = (APP / "config.yaml").read_text().replace("\n", "\r\n")
+    (folder / "config.yaml").write_bytes(text.encode("utf-8-sig"))
+    assert strategy_of(folder).options == strategy_of(APP).options
+
+
+def test_each_job_of_a_sweep_has_its_own_world_and_one_folder(tmp_path):
+    sweep = ["-m", "+strategy=fusedcomm", "strategy.compression=bf16", "trainer.devices=2,3"]
+    python(APP / "app.py", *sweep, "hydra.sweep.dir=sweep", cwd=tmp_path)
+    notes = {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("*.txt")}
+    assert notes == {
+        f"sweep/{job}/rank{rank}.txt": f"{size} bf16\n"
+        for job, size in enumerate([2, 3])
+        for rank in range(size)
+    }
+
+
+def test_train_py_runs_without_the_strategy(tmp_path):
+    output = python(ROOT / "train.py", "trainer.max_steps=5", cwd=tmp_path)
+    assert "Training on" in output and "fusedcomm:" not in output
+
+
+def test_the_main_job_learns_on_8_ranks_and_continues_on_3(tmp_path):
+    """Every epoch ends with a comparison of the ranks' weights, so success implies they match."""
+
+    def train(name, *overrides):
+        keep_all = ["trainer.callbacks.0.filename='{epoch}'", "+trainer.callbacks.0.save_top_k=-1"]
+        overrides = [f"hydra.run.dir={name}", *overrides, *(keep_all if name == "whole" else [])]
+        output = python(
+            ROOT / "train.py", "+strategy=fusedcomm", *overrides, cwd=tmp_path, limit=500
+        )
+        return output, float(re.findall(r"Validation accuracy: ([\d.]+)%", output)[-1])
+
+    output, accuracy = train("whole", "trainer.devices=8")
+    assert accuracy >= 97 and output.count("fusedcomm: 8 ranks") == 1
+    with open(tmp_path / "whole/metrics.csv") as log:
+        assert sum(bool(row["val_acc"]) for row in csv.DictReader(log)) == 20
+
+    folder = tmp_path / "outputs/checkpoints"
+    (folder / "epoch=17.ckpt").rename(folder / "last.ckpt")
+    output, resumed = train("rest", "trainer.devices=3", "ckpt_path=last")
+    assert "resuming 8 -> 3 ranks at epoch 18, sample 0; accumulating 3 batches" in output
+    want, got = (torch.load(folder / name) for name in ("epoch=19.ckpt", "last.ckpt"))
+    assert got["global_step"] == want["global_step"] and resumed == accuracy
+    torch.testing.assert_close(got["state_dict"], want["state_dict"], rtol=0, atol=1e-4)

@@ -1,0 +1,456 @@
+"""A stopped and resumed job against one that was never stopped."""
+
+import random
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, WeightedRandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.models import (
+    Messages,
+    Net,
+    assert_replicas_match,
+    assert_same,
+    launch,
+    make_trainer,
+    samples,
+    weights,
+)
+
+
+class Traced(Net):
+    """Notes what it was trained on, and every hook that must run once."""
+
+    def __init__(self):
+        super().__init__()
+        self.events, self.rates = [], []
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+        return [optimizer], [{"scheduler": self.schedule(optimizer), "interval": "step"}]
+
+    def schedule(self, optimizer):
+        return lr_scheduler.OneCycleLR(optimizer, 0.2, self.trainer.estimated_stepping_batches + 3)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.rates.append(optimizer.param_groups[0]["lr"])
+
+    def validation_step(self, batch):
+        self.log("val", self.loss(batch), sync_dist=True)
+
+    def on_train_epoch_start(self):
+        self.events.append(("epoch start", self.current_epoch, self.global_step))
+
+    def on_validation_start(self):
+        self.events.append(("validation", self.current_epoch, self.global_step))
+
+    def on_train_epoch_end(self):
+        self.events.append(("epoch end", self.current_epoch, self.global_step))
+
+
+class Noisy(Traced):
+    def build(self):
+        self.b = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Linear(4, 4))
+
+    def loss(self, batch):
+        return super().loss(batch) * (1 + random.random() + np.random.rand())
+
+
+class Crash(Exception):
+    pass
+
+
+class SaveAndCrash(pl.callbacks.Checkpoint):
+    def __init__(self, path, hook, count):
+        self.path, self.hook, self.left = path, hook, count
+
+    def reached(self, trainer, hook):
+        self.left -= hook == self.hook
+        if hook == self.hook and self.left == 0:
+            trainer.save_checkpoint(self.path)
+            raise Crash
+
+    def on_train_batch_end(self, trainer, *_):
+        self.reached(trainer, "batch")
+
+    def on_validation_end(self, trainer, _):
+        self.reached(trainer, "validation")
+
+    def on_train_epoch_end(self, trainer, _):
+        self.reached(trainer, "epoch")
+
+
+class Steps(pl.loggers.logger.DummyLogger):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def log_metrics(self, metrics, step):
+        if "val" in metrics:
+            self.steps.append(step)
+
+
+def shuffled(job, **options):
+    return DataLoader(samples(job.count), job.batch, shuffle=True, **options)
+
+
+@dataclass
+class Job:
+    size: int
+    count: int = 40
+    batch: int = 2
+    stop: tuple | None = None
+    model: type = Traced
+    loader: object = shuffled
+    seed: int | None = 1
+    strategy: object = None
+    trainer: dict = field(default_factory=dict)
+
+
+@dataclass
+class Result:
+    weights: list
+    seen: Counter
+    largest_batch: int
+    events: list
+    rates: list
+    warnings: list
+    line: str
+    metrics: dict
+
+
+def train(job, path, resume):
+    def body(rank):
+        if job.seed is None:
+            for seed in torch.manual_seed, random.seed, np.random.seed:
+                seed(rank + 100 * resume)
+        else:
+            pl.seed_everything(job.seed)
+        model, messages, logger = job.model(), Messages(), Steps()
+        callbacks = [SaveAndCrash(path, *job.stop)] if job.stop else []
+        arguments = {"callbacks": callbacks, "logger": logger, **job.trainer}
+        arguments["enable_checkpointing"] = bool(callbacks)
+        trainer = make_trainer(job.size, job.strategy, **arguments)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                validation = DataLoader(samples(12), 2)
+                trainer.fit(model, job.loader(job), validation, ckpt_path=path if resume else None)
+                assert job.stop is None, "the job ended before its stop"
+                if trainer.max_steps > 0 and not resume:
+                    trainer.save_checkpoint(path)
+            except Crash:
+                pass
+        noise = ("many workers", "logging interval", "LeafSpec", "worker processes", "set_vital")
+        said = [str(w.message) for w in caught if not any(n in str(w.message) for n in noise)]
+        events = model.events + [("logged", step) for step in logger.steps]
+        rest = events, model.rates, said, messages.ours()[-1:], trainer.callback_metrics
+        return weights(model), model.seen, rest
+
+    ranks = launch(job.size, body)
+    batches = [entry for _, seen, _ in ranks for entry in seen]
+    events, rates, said, line, metrics = ranks[0][2]
+    return Result(
+        [state for state, _, _ in ranks],
+        Counter((epoch, step, sample) for epoch, step, batch in batches for sample in batch),
+        max((len(batch) for _, _, batch in batches), default=0),
+        events,
+        rates,
+        said,
+        "".join(line),
+        metrics,
+    )
+
+
+def chain(tmp_path, first, *later):
+    """The uninterrupted job, and the legs of the interrupted one taken together."""
+    path = tmp_path / "saved.ckpt"
+    whole = train(replace(first, stop=None), path, False)
+    joined = train(first, path, False)
+    for changes in later:
+        leg = train(replace(first, **{"stop": None, **changes}), path, True)
+        leg.seen += joined.seen
+        leg.events, leg.rates = joined.events + leg.events, joined.rates + leg.rates
+        joined = leg
+    return whole, joined
+
+
+def assert_continued(whole, joined, tolerance=1e-5):
+    assert joined.seen == whole.seen
+    assert sorted(joined.events) == sorted(whole.events)
+    assert joined.rates == whole.rates
+    assert_replicas_match(joined.weights, whole.weights[0], tolerance)
+    assert joined.warnings == []
+
+
+def per_epoch(seen):
+    return Counter((epoch, sample) for epoch, _, sample in seen.elements())
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_any_stop_resumes_on_any_world_size(tmp_path_factory, data):
+    before, after = data.draw(st.integers(1, 4)), data.draw(st.integers(1, 4))
+    count, batch = data.draw(st.integers(5, 40)), data.draw(st.integers(1, 5))
+    accumulation = data.draw(st.integers(1, 3))
+    stop = data.draw(st.integers(1, 2 * -(-count // (before * batch))))
+    job = Job(
+        before, count, batch, ("batch", stop), trainer={"accumulate_grad_batches": accumulation}
+    )
+    whole, joined = chain(tmp_path_factory.mktemp("case"), job, {"size": after})
+    assert_continued(whole, joined, 0 if before == after else 1e-5)
+    assert joined.largest_batch <= batch
+
+
+@pytest.mark.parametrize("stop", [("batch", 4), ("batch", 10), ("validation", 1), ("epoch", 1)])
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_the_same_world_size_continues_bit_for_bit(tmp_path, stop, accumulation):
+    trainer = {"val_check_interval": 5, "accumulate_grad_batches": accumulation, "max_epochs": 3}
+    job = Job(2, stop=stop, model=Noisy, seed=None, trainer=trainer)
+    assert_continued(*chain(tmp_path, job, {}), tolerance=0)
+
+
+@pytest.mark.parametrize("stop", [("batch", 3), ("epoch", 1)])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_change_nothing(tmp_path, stop, persistent):
+    def loader(job):
+        return shuffled(job, num_workers=2, persistent_workers=persistent)
+
+    assert_continued(*chain(tmp_path, Job(2, stop=stop, model=Noisy, loader=loader), {}), 0)
+    assert_continued(*chain(tmp_path, Job(3, stop=stop, loader=loader), {"size": 2}))
+
+
+def test_the_first_layout_survives_a_chain_of_resumes(tmp_path):
+    job = Job(4, 93, 5, ("batch", 2), trainer={"val_check_interval": 2, "max_epochs": 3})
+    legs = [{"size": 3, "stop": ("batch", 2)}, {"size": 1, "stop": ("epoch", 1)}]
+    legs += [{"size": 5, "stop": ("validation", 1)}, {"size": 2, "seed": None}]
+    whole, joined = chain(tmp_path, job, *legs)
+    assert_continued(whole, joined)
+    assert joined.line == (
+        "fusedcomm: resuming 5 -> 2 ranks at epoch 1, sample 40; "
+        "accumulating 2 batches to keep the global batch of 20"
+    )
+
+
+@pytest.mark.parametrize("scaled", [{"batch": 6}, {"trainer": {"accumulate_grad_batches": 2}}])
+def test_a_batch_that_the_user_scaled_to_match_is_left_alone(tmp_path, scaled):
+    whole, joined = chain(tmp_path, Job(4, 41, 3, ("batch", 2)), {"size": 2, **scaled})
+    assert_continued(whole, joined)
+    assert joined.line.endswith("the global batch stays 12")
+
+
+def test_sum_keeps_its_scale(tmp_path):
+    job = Job(3, stop=("batch", 3), strategy={"op": "sum"}, trainer={"accumulate_grad_batches": 2})
+    assert_continued(*chain(tmp_path, job, {"size": 2}))
+
+
+def test_adasum_keeps_each_ranks_optimizer_state(tmp_path):
+    job = Job(3, stop=("batch", 3), strategy={"op": "adasum"})
+    assert_continued(*chain(tmp_path, job, {}), tolerance=0)
+    whole, joined = chain(tmp_path, job, {"size": 2})
+    assert joined.seen == whole.seen
+    assert_same(*joined.weights)
+
+
+def test_a_run_that_max_steps_stopped_finishes_its_epoch(tmp_path):
+    class Constant(Traced):
+        def schedule(self, optimizer):
+            return lr_scheduler.StepLR(optimizer, 3, 0.8)
+
+    path, job = tmp_path / "saved.ckpt", Job(4, model=Constant, trainer={"max_steps": 8})
+    whole = train(job, path, False)
+    first = train(replace(job, trainer={"max_steps": 3}), path, False)
+    second = train(replace(job, size=3), path, True)
+    assert first.seen + second.seen == whole.seen
+    assert_replicas_match(second.weights, whole.weights[0])
+
+
+class Cosine(Traced):
+    def schedule(self, optimizer):
+        return lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)
+
+
+class FixedCycle(Traced):
+    def schedule(self, optimizer):
+        return lr_scheduler.OneCycleLR(optimizer, 0.1, 20, pct_start=0.1)
+
+
+class Linear(Traced):
+    def schedule(self, optimizer):
+        total = self.trainer.estimated_stepping_batches
+        return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
+
+
+@pytest.mark.parametrize("model", [Cosine, FixedCycle, Linear])
+@pytest.mark.parametrize(
+    "change", [{"size": 3, "strategy": {"keep_global_batch": False}}, {"batch": 5}]
+)
+def test_another_global_batch_keeps_the_position_and_the_schedule(tmp_path, model, change):
+    job = Job(4, 77, stop=("batch", 3), model=model)
+    whole, joined = chain(tmp_path, job, {**change, "stop": ("batch", 1)}, change)
+    first_epoch = {key: n for key, n in per_epoch(whole.seen).items() if key[0] == 0}
+    assert {key: n for key, n in per_epoch(joined.seen).items() if key[0] == 0} == first_epoch
+    assert len(joined.rates) != len(whole.rates) and joined.warnings == []
+    falling = joined.rates[3:]
+    assert falling == sorted(falling, reverse=True) and 0 <= falling[-1] < 0.02
+    assert falling[0] == pytest.approx(whole.rates[3], abs=0.025)
+
+
+class Manual(Traced):
+    def build(self):
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+        self.lr_schedulers().step()
+
+
+def test_manual_optimization_splits_batches_but_cannot_accumulate(tmp_path):
+    job = Job(2, 40, 5, ("batch", 2), Manual)
+    whole, joined = chain(tmp_path, job, {"size": 3})
+    assert_replicas_match(joined.weights, whole.weights[0])
+    assert joined.seen == whole.seen
+    whole, joined = chain(tmp_path, job, {"size": 1})
+    assert per_epoch(joined.seen) == per_epoch(whole.seen)
+    assert len([w for w in joined.warnings if "manual optimization rules out" in w]) == 1
+
+
+def weighted(job):
+    sampler = WeightedRandomSampler(torch.arange(1.0, job.count + 1), 30)
+    return DataLoader(samples(job.count), job.batch, sampler=sampler)
+
+
+def own_generator(job):
+    generator = torch.Generator().manual_seed(5)
+    sampler = WeightedRandomSampler(torch.ones(job.count), 30, generator=generator)
+    return DataLoader(samples(job.count), job.batch, sampler=sampler, num_workers=1)
+
+
+def stateful(job):
+    return StatefulDataLoader(samples(job.count), job.batch, shuffle=True)
+
+
+def dropping(job):
+    return shuffled(job, drop_last=True)
+
+
+@pytest.mark.parametrize("loader", [weighted, own_generator, stateful, dropping])
+@pytest.mark.parametrize("size", [3, 2])
+def test_other_samplers_continue_on_any_world_size(tmp_path, loader, size):
+    job = Job(3, stop=("batch", 2), loader=loader)
+    assert_continued(*chain(tmp_path, job, {"size": size, "stop": ("batch", 1)}, {"size": size}))
+
+
+class Mixed(BatchSampler):
+    def __iter__(self):
+        batches = list(super().__iter__())
+        return iter(random.sample(batches, len(batches)))
+
+
+def batched(job):
+    data = samples(job.count)
+    return DataLoader(data, batch_sampler=Mixed(range(job.count), job.batch, False))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        data = samples(40)
+        size, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+        return (data[i] for i in range(rank, 40, size))
+
+
+class Paired(Traced):
+    def training_step(self, batch, batch_idx):
+        return sum(super(Paired, self).training_step(part, batch_idx) for part in batch)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"loader": batched},
+        {"loader": lambda job: StatefulDataLoader(Stream(), 2), "model": FixedCycle},
+        {"loader": lambda job: [shuffled(job), DataLoader(samples(11), 2)], "model": Paired},
+        {"trainer": {"use_distributed_sampler": False}, "seed": None},
+    ],
+)
+def test_loaders_that_cannot_be_dealt_continue_on_the_same_world_size(tmp_path, changes):
+    assert_continued(*chain(tmp_path, Job(2, stop=("batch", 4), **changes), {}), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("loader", "size", "message"),
+    [
+        (lambda job: DataLoader(Stream(), 2), 2, "starts from its beginning"),
+        (batched, 3, "cannot be dealt anew"),
+    ],
+)
+def test_one_warning_says_what_will_differ(tmp_path, loader, size, message):
+    class Unscheduled(Traced):
+        def schedule(self, optimizer):
+            return lr_scheduler.ConstantLR(optimizer)
+
+    job = Job(2, stop=("batch", 4), loader=loader, model=Unscheduled)
+    (warning,) = chain(tmp_path, job, {"size": size})[1].warnings
+    assert message in warning
+
+
+def test_another_world_size_gets_distinct_reproducible_random_streams(tmp_path):
+    class Drawing(Traced):
+        def on_train_end(self):
+            draws = [torch.rand(()).item(), random.random(), np.random.rand()]
+            self.rates = self.all_gather(torch.tensor(draws)).tolist()
+
+    path, job = tmp_path / "saved.ckpt", Job(2, stop=("batch", 3), model=Drawing)
+    train(job, path, False)
+    first, again = (train(replace(job, size=3, stop=None, seed=s), path, True) for s in (1, 2))
+    assert first.rates == again.rates
+    assert len({draw for rank in first.rates for draw in rank}) == 9
+
+
+@pytest.mark.parametrize("stop", [("batch", 3), ("batch", 7), ("epoch", 1)])
+def test_epoch_metrics_plateaus_and_unfreezing_carry_on(tmp_path, stop):
+    class Staged(Traced):
+        def build(self):
+            self.a.requires_grad_(False)
+
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.a.requires_grad_(True)
+
+        def training_step(self, batch, batch_idx):
+            self.log(
+                "mean", batch[0].mean(), on_epoch=True, sync_dist=True, batch_size=len(batch[0])
+            )
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_end(self):
+            self.events.append(("mean", round(self.trainer.callback_metrics["mean"].item(), 5)))
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+            return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val"}
+
+    job = Job(4, 33, stop=stop, model=Staged, trainer={"max_epochs": 3})
+    whole, joined = chain(tmp_path, job, {"size": 6})
+    assert_continued(whole, joined)
+    assert len(set(whole.rates)) == 2
+
+
+@pytest.mark.parametrize("stop", [("batch", 3), ("batch", 10), ("validation", 1), ("epoch", 1)])
+def test_a_stock_checkpoint_resumes(tmp_path, stop):
+    whole, joined = chain(tmp_path, Job(2, stop=stop, strategy="ddp"), {"strategy": None})
+    assert len(joined.warnings) == (stop == ("batch", 3))
+    assert_continued(whole, replace(joined, warnings=[]))
