@@ -25,16 +25,31 @@ def allgather_rows(comm: Communicator, tensors: Tensors, label: str = "") -> lis
     return joined
 
 
+class BytesGatherer:
+    """Allgathers messages, one at a time, through buffers that it keeps between calls."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._heads = [bytearray(_FIRST_BYTES) for _ in range(comm.size)]
+        self._parts = [[as_tensor(head)] for head in self._heads]
+
+    def __call__(self, message: bytes, label: str = "") -> list[bytes]:
+        comm, heads = self._comm, self._heads
+        framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
+        heads[comm.rank][: len(framed)] = framed[:_FIRST_BYTES]
+        comm.allgather(self._parts, self._parts[comm.rank], label)
+        ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little") for head in heads]
+        if max(ends) > _FIRST_BYTES:
+            tails = [bytearray(max(0, end - _FIRST_BYTES)) for end in ends]
+            tails[comm.rank][:] = framed[_FIRST_BYTES:]
+            parts = [[as_tensor(tail)] for tail in tails]
+            comm.allgather(parts, parts[comm.rank], label)
+            heads = [head + tail for head, tail in zip(heads, tails, strict=True)]
+        return [bytes(head[_LENGTH_BYTES:end]) for head, end in zip(heads, ends, strict=True)]
+
+
 def allgather_bytes(comm: Communicator, message: bytes, label: str = "") -> list[bytes]:
-    framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
-    first = framed[:_FIRST_BYTES].ljust(_FIRST_BYTES)
-    heads = _allgather_sized(comm, first, [_FIRST_BYTES] * comm.size, label)
-    ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little") for head in heads]
-    if max(ends) > _FIRST_BYTES:
-        sizes = [max(0, end - _FIRST_BYTES) for end in ends]
-        tails = _allgather_sized(comm, framed[_FIRST_BYTES:], sizes, label)
-        heads = [head + tail for head, tail in zip(heads, tails, strict=True)]
-    return [bytes(head[_LENGTH_BYTES:end]) for head, end in zip(heads, ends, strict=True)]
+    return BytesGatherer(comm)(message, label)
 
 
 def allgather_object(comm: Communicator, value: Any, label: str = "") -> list[Any]:
@@ -46,13 +61,3 @@ def as_tensor(buffer: bytearray) -> Tensor:
     if not buffer:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(buffer, dtype=torch.uint8)
-
-
-def _allgather_sized(
-    comm: Communicator, mine: bytes, sizes: list[int], label: str
-) -> list[bytearray]:
-    buffers = [bytearray(size) for size in sizes]
-    buffers[comm.rank][:] = mine
-    parts = [[as_tensor(buffer)] for buffer in buffers]
-    comm.allgather(parts, parts[comm.rank], label)
-    return buffers

@@ -1,0 +1,1 @@
+"""Named, asynchronous collectives, which ranks may submit in any order."""
