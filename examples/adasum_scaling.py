@@ -19,7 +19,6 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import fusedcomm
-from fusedcomm.ops.reductions import ReduceOp
 
 OPS = [fusedcomm.Average, fusedcomm.Sum, fusedcomm.Adasum]
 BATCH = 8
@@ -29,7 +28,9 @@ TRAINING_IMAGES = 1408  # 11 steps of 16 ranks; the other 389 are the test set
 Results = dict[tuple[float, str, int], list[float]]
 
 
-def train(data: tuple[Tensor, Tensor], op: ReduceOp, rate: float, seed: int, epochs: int) -> float:
+def train(
+    data: tuple[Tensor, Tensor], op: fusedcomm.ReduceOp, rate: float, seed: int, epochs: int
+) -> float:
     torch.manual_seed(seed)  # all ranks draw the same split, weights and order
     split = torch.randperm(len(data[0]))
     images, labels = data[0][split], data[1][split]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import signal
 import threading
 import time
 import warnings
@@ -235,3 +236,17 @@ def test_shutdown_fails_ops_in_flight_and_ends_its_threads():
         return [thread.name for thread in threading.enumerate() if "fusedcomm" in thread.name]
 
     assert run_ranks(2, stop) == [[], []]
+
+
+def test_ctrl_c_interrupts_a_wait_and_tells_the_peers():
+    def wait(rank):
+        fc.init()
+        if rank == 0:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                fc.allreduce(torch.ones(1))
+        dist.barrier()
+        with pytest.raises(RuntimeError, match=r"(?i)rank 0.*interrupt|interrupted on rank 0"):
+            fc.allreduce(torch.ones(1))
+
+    run_ranks(2, wait)

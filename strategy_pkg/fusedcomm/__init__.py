@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from fusedcomm.ops.reductions import Max as Max
     from fusedcomm.ops.reductions import Min as Min
     from fusedcomm.ops.reductions import Product as Product
+    from fusedcomm.ops.reductions import ReduceOp as ReduceOp
     from fusedcomm.ops.reductions import Sum as Sum
 
 # The public names, by the module that defines them.
@@ -121,7 +122,7 @@ _PUBLIC = {
     "api.training": ["DistributedOptimizer", "SyncBatchNorm"],
     "lightning.strategy": ["FusedCommStrategy"],
     "ops.compression": ["Compression"],
-    "ops.reductions": ["Adasum", "Average", "Max", "Min", "Product", "Sum"],
+    "ops.reductions": ["Adasum", "Average", "Max", "Min", "Product", "ReduceOp", "Sum"],
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -4,9 +4,11 @@ These are fusedcomm's own functions, with Horovod's gradients, exception types a
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import NoReturn, ParamSpec, TypeVar
 
+import torch.distributed as dist
 from torch import Tensor
 
 from fusedcomm.api import control, process_sets, state, training
@@ -33,8 +35,9 @@ from fusedcomm.ops.reductions import Average as Average
 from fusedcomm.ops.reductions import Max as Max
 from fusedcomm.ops.reductions import Min as Min
 from fusedcomm.ops.reductions import Product as Product
-from fusedcomm.ops.reductions import ReduceOp, op_name
+from fusedcomm.ops.reductions import ReduceOp as ReduceOp
 from fusedcomm.ops.reductions import Sum as Sum
+from fusedcomm.ops.reductions import op_name
 from fusedcomm.ops.sparse import SparseHandle, start_sparse_allreduce
 
 P = ParamSpec("P")
@@ -104,12 +107,27 @@ def sparse_allreduce_async(
 
 
 def _never(verbose: bool = False) -> bool:
-    """fusedcomm is not built with this library, and its named ops do not go through it."""
+    """fusedcomm is not built with this library."""
     return False
 
 
-mpi_built = mpi_enabled = mpi_threads_supported = ddl_built = ccl_built = rocm_built = _never
-gloo_built = gloo_enabled = nccl_built = cuda_built = _never
+mpi_built = mpi_enabled = mpi_threads_supported = _never
+nccl_built = ddl_built = ccl_built = rocm_built = _never
+
+
+def gloo_built(verbose: bool = False) -> bool:
+    """Whether torch has gloo."""
+    return dist.is_gloo_available()
+
+
+def gloo_enabled() -> bool:
+    """Whether gloo carries any of this job's named ops."""
+    return "gloo" in process_sets.team_of(global_process_set).comm.describe()
+
+
+def cuda_built(verbose: bool = False) -> bool:
+    """Whether fusedcomm's own CUDA module is installed."""
+    return importlib.util.find_spec("fusedcomm._cuda") is not None
 
 
 def __getattr__(name: str) -> NoReturn:

@@ -28,7 +28,8 @@ struct Fold {
     if constexpr (Op == ReduceOp::kAverage) {
       const auto divisor = static_cast<typename Format::Scalar>(count);
       // Multiplying is faster, but gives the same bits only for a power of two.
-      return (count & (count - 1)) == 0 ? total * (1 / divisor) : total / divisor;
+      const auto bits = static_cast<unsigned>(count);
+      return (bits & (bits - 1U)) == 0 ? total * (1 / divisor) : total / divisor;
     }
     return total;
   }

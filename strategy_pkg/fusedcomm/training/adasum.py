@@ -19,7 +19,8 @@ from fusedcomm.training.open_bucket import OpenBucket
 
 
 def trainable_parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    listed = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [parameter for parameter in dict.fromkeys(listed) if parameter.requires_grad]
 
 
 class AdasumStep:

@@ -67,7 +67,7 @@ class GradientExchange(TeamExchange):
         self.close()
         self._planned_for = self._state_of_parameters()
         self._parameters = parameters = trainable_parameters(self._optimizer)
-        dense = list(dict.fromkeys(p for p in parameters if p not in self._sparse))
+        dense = [parameter for parameter in parameters if parameter not in self._sparse]
         in_buckets, self._compression = self.settings.split_compression()
         self._buckets = [Bucket(part, in_buckets) for part in _plan(dense, self.settings.groups)]
         self._places = {
@@ -77,7 +77,7 @@ class GradientExchange(TeamExchange):
         }
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(self._on_gradient)
-            for parameter in dict.fromkeys(parameters)
+            for parameter in parameters
         ]
 
     def _begin(self) -> None:
