@@ -3,8 +3,6 @@
 import os
 import resource
 import signal
-import subprocess
-import sys
 
 import fsspec
 import pytest
@@ -25,6 +23,7 @@ from tests.models import (
     samples,
     weights,
 )
+from tests.programs import python
 from tests.ranks import Pool
 
 
@@ -106,13 +105,11 @@ def test_stock_lightning_resumes_the_file_without_fusedcomm(saved):
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 0.1)
 
-        trainer = pl.Trainer(accelerator="cpu", max_steps=5, logger=False, enable_checkpointing=False)
-        trainer.fit(Net(), [torch.ones(4)] * 6, ckpt_path=sys.argv[1], weights_only=True)
+        trainer = pl.Trainer(devices=1, max_steps=5, logger=False, enable_checkpointing=False)
+        trainer.fit(Net(), torch.ones(6, 4), ckpt_path=sys.argv[1], weights_only=True)
         assert trainer.global_step == 5
     """
-    command = [sys.executable, "-c", script, saved[0] / "last.ckpt"]
-    environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    subprocess.run(command, env=environment, check=True, timeout=100)
+    python("-c", script, saved[0] / "last.ckpt", env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
 
 
 def test_the_file_is_a_stock_checkpoint_and_one_versioned_key(saved, tmp_path):

@@ -86,7 +86,7 @@ def test_torchrun_restarts_after_a_killed_rank_and_loses_nothing(ddp, tmp_path):
 def test_fabric_trains_accumulates_and_saves_as_under_ddp(tmp_path):
     def run(strategy):
         def body(rank):
-            fabric = lightning.Fabric("cpu", strategy, devices=2)
+            fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=2)
             fabric.launch()
             net = Net(seed=rank)
             model, optimizer = fabric.setup(net, net.configure_optimizers())

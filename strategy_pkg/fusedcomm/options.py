@@ -66,10 +66,18 @@ class Options:
     fusion_threshold_mb: float = _option(25.0, _megabytes)
     compression: str | None = _option(None, _one_of(None, "fp16", "bf16"))
     timeout: timedelta = _option(timedelta(minutes=30), _duration)  # noqa: RUF009
+    shard_optimizer: bool = _option(False, _flag)
     keep_global_batch: bool = _option(True, _flag)
     exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)
     start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))
+
+    def __post_init__(self) -> None:
+        if self.shard_optimizer and self.op == "adasum":
+            raise ValueError(
+                "shard_optimizer cannot be combined with op='adasum', for which every rank needs "
+                "a whole optimizer of its own."
+            )
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":

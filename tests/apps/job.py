@@ -25,10 +25,10 @@ class Model(pl.LightningModule):
         return DataLoader(TensorDataset(torch.arange(96.0).view(24, 4).sin()), 2, shuffle=True)
 
     def training_step(self, batch):
-        if way == "elastic" and self.global_step == 8 and self.global_rank == 1:
-            if not (folder / "killed").exists():
-                (folder / "killed").touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+        doomed = (way, self.global_step, self.global_rank) == ("elastic", 8, 1)
+        if doomed and not (folder / "killed").exists():
+            (folder / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
         return (self.layer(batch[0]) - 1).square().mean()
 
     def configure_optimizers(self):

@@ -16,6 +16,7 @@ from fusedcomm.lightning.private.install import enable_no_backward_sync
 from fusedcomm.lightning.start import join_world
 from fusedcomm.training.adasum import agree_on_overflow
 from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.sharding import ShardedStep
 
 
 class Replicated(nn.Module):
@@ -85,6 +86,13 @@ class FusedCommStrategy(DDPStrategy):
             if parallel.holds(first):
                 parallel.settle()
         return super().optimizer_step(optimizer, **kwargs)
+
+    @override
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        sharded = ShardedStep.of(optimizer)
+        if sharded is None:
+            return super().get_optimizer_state(optimizer)
+        return sharded.full_state_dict()
 
     @override
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:

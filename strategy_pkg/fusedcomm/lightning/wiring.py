@@ -21,6 +21,7 @@ from fusedcomm.lightning.resume.run import Run
 from fusedcomm.lightning.start import join_world
 from fusedcomm.lightning.steps import Steps
 from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.sharding import ShardedStep
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -37,6 +38,7 @@ class TrainerWiring(DDPStrategy):
         fusion_threshold_mb: float | None = None,
         compression: str | None = None,
         timeout: float | timedelta | None = None,
+        shard_optimizer: bool | None = None,
         keep_global_batch: bool | None = None,
         exact_eval: bool | None = None,
         broadcast_buffers: bool | None = None,
@@ -49,6 +51,7 @@ class TrainerWiring(DDPStrategy):
                 fusion_threshold_mb=fusion_threshold_mb,
                 compression=compression,
                 timeout=timeout,
+                shard_optimizer=shard_optimizer,
                 keep_global_batch=keep_global_batch,
                 exact_eval=exact_eval,
                 broadcast_buffers=broadcast_buffers,
@@ -130,6 +133,11 @@ class TrainerWiring(DDPStrategy):
             if reduced is not None:
                 return reduced
         return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        sharded = ShardedStep.of(getattr(optimizer, "optimizer", optimizer))
+        return super().optimizer_state(optimizer) if sharded is None else sharded.full_state_dict()
 
     @override
     def save_checkpoint(

@@ -11,7 +11,13 @@ from fusedcomm.comm import Communicator
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import AdasumStep
 from fusedcomm.training.reducer import Reducer
-from fusedcomm.training.replica import Buffers, check_replicas, replicated_parameters
+from fusedcomm.training.replica import (
+    Buffers,
+    check_replicas,
+    replicated_parameters,
+    sparse_parameters,
+)
+from fusedcomm.training.sharding import ShardedStep
 from fusedcomm.training.state import broadcast_optimizer
 
 
@@ -51,6 +57,8 @@ class DataParallel:
         """Starts each optimizer from rank 0's state."""
         for optimizer in optimizers:
             broadcast_optimizer(self.comm, optimizer)
+            if self._options.shard_optimizer and ShardedStep.of(optimizer) is None:
+                ShardedStep(self.comm, optimizer, self.holds, sparse_parameters(self.module))
             if self._options.op == "adasum" and optimizer not in self._adasum:
                 self._adasum[optimizer] = AdasumStep(
                     self.comm, optimizer, self._options.compression

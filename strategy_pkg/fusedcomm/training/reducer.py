@@ -54,6 +54,7 @@ class Reducer:
         self._op = cast(Op, options.op)
         self._channel = comm.new_channel()
         self._hooks: list[RemovableHandle] = []
+        self._backward_id = -1
         self.active = False
         self.warn_if_not_finite = True
         self.reductions = 0  # how many times the flags have been exchanged

@@ -45,7 +45,7 @@ class Deal:
         self._batches, self._comm, self._driven = batches, comm, driven
         self.sampler: DistributedSampler[Any] = batches.sampler
         self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
-        self.samples = len(self.sampler.dataset)  # type: ignore[arg-type]
+        self.samples = len(self.sampler.dataset)
         self.native = Layout(comm.size, self.batch_size, comm.size * self.batch_size)
         # Lightning wraps a custom sampler, whose order cannot be worked out again from a seed.
         self.draws = type(self.sampler).__name__ == "DistributedSamplerWrapper"

@@ -53,7 +53,7 @@ class Run:
             if self._is_mid_step(record):
                 record.gradients = partial.collect_gradients(comm, trainer.lightning_module)
             if self._options.op == "adasum":
-                states = checkpoint["optimizer_states"] if comm.rank else None
+                states = checkpoint["optimizer_states"] if comm.rank else []
                 record.optimizer_states = gather_object(comm, states, "optimizer states")[1:]
         except CommError:
             record.ranks = [mine | {"loaders": [None] * len(mine["loaders"])}]
