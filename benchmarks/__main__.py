@@ -1,30 +1,48 @@
-"""python -m benchmarks [--ranks 2 4 8] [--turns 15]"""
+"""python -m benchmarks: times fusedcomm in turns with its peers, and checks their results."""
 
 import argparse
+import importlib.util
+import json
+from pathlib import Path
 
-from benchmarks import allreduce
-from benchmarks.launch import on_ranks
-from benchmarks.turns import Timing
-
-
-def _microseconds(timing: Timing) -> str:
-    return "{:,.1f} ({:,.1f} to {:,.1f})".format(
-        *(timing[k] * 1e6 for k in ("median", "low", "high"))
-    )
+from benchmarks import collectives, report, steps
+from benchmarks.workloads import WORKLOADS
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Times fusedcomm in turns with its peers.")
+    models = [
+        name for name in WORKLOADS if name != "gpt2" or importlib.util.find_spec("transformers")
+    ]
+    dtypes = ["float32", "bfloat16"]
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument(
+        "--collectives", nargs="*", choices=collectives.NAMES, default=collectives.NAMES
+    )
+    parser.add_argument("--sizes", type=int, nargs="+", default=collectives.SIZES, help="in bytes")
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
+    parser.add_argument(
+        "--models", nargs="*", choices=models, default=models, help="on the first --ranks"
+    )
+    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
     args = parser.parse_args()
-    print("| Ranks | Size | fusedcomm, µs | gloo, µs | Speed-up |\n|---|---|---|---|---|")
-    for ranks in args.ranks:
-        for size, times in on_ranks(ranks, allreduce.measure, args.turns).items():
-            ours, gloo = times["fusedcomm"], times["gloo"]
-            cells = [ranks, size, _microseconds(ours), _microseconds(gloo)]
-            cells.append(f"{gloo['median'] / ours['median']:.1f}x")
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if args.turns < 2 or min(args.sizes) < 4:
+        parser.error("--turns must be at least 2, and --sizes at least 4")
+
+    choices = {"names": args.collectives, "sizes": args.sizes, "dtypes": args.dtypes}
+    timed = [
+        row
+        for ranks in (args.ranks if args.collectives else [])
+        for row in collectives.run(ranks, turns=args.turns, **choices)
+    ]
+    trained = [steps.run(model, args.ranks[0], args.turns) for model in args.models]
+    tables = report.collectives_table(timed) + "\n" + report.steps_table(trained)
+    print(tables)
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "results.json").write_text(json.dumps({"collectives": timed, "steps": trained}))
+    (args.out / "results.md").write_text(tables, encoding="utf-8")
+    report.plot(timed, trained, args.out / "results.png")
 
 
 main()

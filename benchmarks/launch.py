@@ -18,10 +18,14 @@ def on_ranks(size: int, function: Callable[..., Any], *args: Any) -> Any:
         return torch.load(Path(folder) / "result")
 
 
-def _rank(rank: int, size: int, folder: Path, function: Callable[..., Any], args: Any) -> None:
+def join(rank: int, size: int, folder: Path) -> None:
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     dist.init_process_group("fusedcomm", (folder / "store").as_uri(), rank=rank, world_size=size)
+
+
+def _rank(rank: int, size: int, folder: Path, function: Callable[..., Any], args: Any) -> None:
+    join(rank, size, folder)
     result = function(*args)
     if rank == 0:
         torch.save(result, folder / "result")

@@ -19,16 +19,20 @@ def take_turns(
     """
     calls = {}
     for name, call in contenders.items():
-        _turn(call, 2)
-        calls[name] = max(2, round(turn_seconds / _turn(call, 3)))
+        estimate = _turn(call, 1)
+        if estimate < turn_seconds:
+            estimate = _turn(call, 3)
+        calls[name] = max(1, round(turn_seconds / estimate))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(turns):
         for name, call in contenders.items():
             samples[name].append(_turn(call, calls[name]))
-    return {
-        name: dict(zip(("low", "median", "high"), statistics.quantiles(times), strict=True))
-        for name, times in samples.items()
-    }
+    return {name: quartiles(times) for name, times in samples.items()}
+
+
+def quartiles(times: list[float]) -> Timing:
+    cuts = statistics.quantiles(times, method="inclusive")
+    return dict(zip(("low", "median", "high"), cuts, strict=True))
 
 
 def _turn(call: Callable[[], object], count: int) -> float:

@@ -1,0 +1,123 @@
+"""Collectives on ordinary tensors. A size is that of a rank's largest buffer."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from benchmarks import peers
+from benchmarks.launch import join, on_ranks
+from benchmarks.turns import take_turns
+
+NAMES = ["allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall", "adasum", "fused"]
+SIZES = [4, 2**12, 2**16, 2**20, 2**24, 2**26, 2**28]
+Row = dict[str, Any]
+
+
+def run(ranks: int, **choices: Any) -> list[Row]:
+    """Under Open MPI's launcher if it is installed, so that it can take turns in the same ranks."""
+    mpirun = shutil.which("mpirun", path=str(Path(sys.executable).parent))
+    with tempfile.TemporaryDirectory() as folder:
+        if mpirun is None:
+            rows: list[Row] = on_ranks(ranks, partial(measure, Path(folder), **choices))
+            return rows
+        launch = [mpirun, "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
+        launch += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        launch += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+        subprocess.run(
+            [*launch, sys.executable, "-m", __name__, folder, json.dumps(choices)], check=True
+        )
+        return list(json.loads((Path(folder) / "rows.json").read_text()))
+
+
+def measure(
+    folder: Path, names: list[str], sizes: list[int], dtypes: list[str], turns: int
+) -> list[Row]:
+    warnings.simplefilter("ignore", FutureWarning)  # the spellings that every torch release has
+    contenders, rows = peers.available(folder), []
+    for dtype, name in itertools.product(dtypes, names):
+        for size in [0] if name == "fused" else sizes:
+            if name == "fused":
+                size, calls = _fused(getattr(torch, dtype))
+            else:
+                calls = _checked_calls(contenders, name, size, getattr(torch, dtype))
+            case = {"ranks": dist.get_world_size(), "dtype": dtype, "name": name, "bytes": size}
+            rows.append(case | {"seconds": take_turns(calls, turns, turn_seconds=0.03)})
+    return rows
+
+
+def _checked_calls(
+    contenders: dict[str, peers.Peer], name: str, size: int, dtype: torch.dtype
+) -> dict[str, peers.Call]:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    count = size // dtype.itemsize
+    part = max(1, count // ranks)
+    sent = torch.arange(1, ranks + 1, dtype=dtype)[:, None]  # rank r sends r + 1 throughout
+    # The lengths of the output and the input, and the output's rows.
+    out_count, given_count, want = {
+        "allreduce": (count, count, sent.sum()),
+        "adasum": (count, 1, sent.mean()),
+        "broadcast": (count, 1, sent[0]),
+        "allgather": (part * ranks, part, sent),
+        "reduce_scatter": (part, part * ranks, sent.sum()),
+        "alltoall": (part * ranks, part * ranks, sent),
+    }[name]
+    out, given = torch.empty(out_count, dtype=dtype), torch.empty(given_count, dtype=dtype)
+    calls = {who: call for who, peer in contenders.items() if (call := peer(name, out, given))}
+    for who, call in calls.items():
+        out.fill_(rank + 1), given.fill_(rank + 1)
+        call()
+        if who != "memcpy" and not out.view(want.numel(), -1).eq(want).all():
+            raise RuntimeError(f"{who} gave a wrong {name} of {size} bytes on rank {rank}")
+    if name == "allreduce":
+        out.zero_()  # which repeated sums cannot overflow
+    return calls
+
+
+def _resnet50_sizes() -> list[int]:
+    sizes, channels = [64 * 3 * 49, 64, 64], 64
+    for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
+        for block in range(blocks):
+            convolutions = [(channels, width), (9 * width, width), (width, 4 * width)]
+            convolutions += [(channels, 4 * width)] * (block == 0)
+            sizes += [
+                n for inputs, outputs in convolutions for n in (inputs * outputs, outputs, outputs)
+            ]
+            channels = 4 * width
+    return [*sizes, 2048 * 1000, 1000]
+
+
+def _fused(dtype: torch.dtype) -> tuple[int, dict[str, peers.Call]]:
+    """One allreduce of tensors shaped like ResNet-50's gradients."""
+    tensors: list[Tensor] = [torch.zeros(n, dtype=dtype) for n in _resnet50_sizes()]
+    groups = {"fusedcomm": None, "gloo": dist.new_group(backend="gloo")}
+    calls: dict[str, peers.Call] = {
+        who: partial(dist.all_reduce_coalesced, tensors, group=g) for who, g in groups.items()
+    }
+    for who, call in calls.items():
+        for tensor in tensors:
+            tensor.fill_(1)
+        call()
+        if not all(tensor.eq(dist.get_world_size()).all() for tensor in tensors):
+            raise RuntimeError(f"{who} gave a wrong fused sum")
+    return sum(tensor.zero_().nbytes for tensor in tensors), calls
+
+
+if __name__ == "__main__":
+    shared = Path(sys.argv[1])
+    join(int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"]), shared)
+    measured = measure(shared, **json.loads(sys.argv[2]))
+    if dist.get_rank() == 0:
+        (shared / "rows.json").write_text(json.dumps(measured))
+    dist.destroy_process_group()

@@ -1,0 +1,58 @@
+"""The models whose training steps are timed, each with one rank's batch."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from examples.cnn import DigitsCNN
+
+Workload = tuple[nn.Module, Tensor, Callable[[Any], Tensor]]  # network, batch, loss of its output
+
+
+def _mean_square(output: Tensor) -> Tensor:
+    return (output - 1).square().mean()
+
+
+def mlp(*widths: int) -> Workload:
+    pairs = pairwise(widths)
+    layers = [part for pair in pairs for part in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(*layers[:-1]), torch.randn(32, widths[0]), _mean_square
+
+
+def transformer() -> Workload:
+    layers = [nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True) for _ in range(6)]
+    return nn.Sequential(*layers), torch.randn(4, 32, 256), _mean_square
+
+
+def cnn() -> Workload:
+    return DigitsCNN().layers, torch.rand(16, 1, 8, 8), _mean_square
+
+
+def gpt2() -> Workload:
+    from examples.gpt2 import LanguageModel, Text
+
+    name = "distilbert/distilgpt2"
+    tokens = Text(str(Path(__file__).parents[1] / "LICENSE"), name).train_set[:2][0]
+    network = LanguageModel(name).network
+    return (
+        network,
+        tokens,
+        lambda output: network.loss_function(output.logits, tokens, output.logits.size(-1)),
+    )
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "mlp": partial(mlp, 784, 2048, 2048, 10),
+    "transformer": transformer,
+    "cnn": cnn,
+    "gpt2": gpt2,
+    # How the overhead grows: ten times the parameters, and ten times the tensors.
+    "base": partial(mlp, *[256] * 11),
+    "parameters x10": partial(mlp, *[810] * 11),
+    "tensors x10": partial(mlp, *[81] * 101),
+}
