@@ -2,7 +2,7 @@
 
 A large parameter under an elementwise optimizer is cut into one shard per rank. Any other is a
 shard as a whole, owned by one rank. A block is a stretch of a shard, small enough to stay in cache
-through the optimizer's many passes. For the length of `step`, the user's own optimizer is shown this
+through the optimizer's many passes. During `step`, the user's own optimizer is shown this
 rank's blocks in place of the parameters, and their state in place of its own.
 
 Gradients are reduced in full as usual, so clipping, scalers and hooks need to know none of this.
