@@ -36,16 +36,17 @@ inline std::vector<std::int64_t> to_sizes(nanobind::handle sizes) {
   return values;
 }
 
+inline View to_view(nanobind::handle tensor) {
+  const auto fields = nanobind::cast<nanobind::tuple>(tensor);
+  if (fields.size() != 4) throw std::invalid_argument("a tensor has four fields");
+  return {to_pointer(nanobind::cast<std::uintptr_t>(fields[0])),
+          to_dtype(nanobind::cast<int>(fields[1])), to_sizes(fields[2]), to_sizes(fields[3])};
+}
+
 inline Stream to_stream(const nanobind::list& tensors) {
   std::vector<View> views;
   views.reserve(tensors.size());
-  for (const nanobind::handle tensor : tensors) {
-    const auto fields = nanobind::cast<nanobind::tuple>(tensor);
-    if (fields.size() != 4) throw std::invalid_argument("a tensor has four fields");
-    views.emplace_back(to_pointer(nanobind::cast<std::uintptr_t>(fields[0])),
-                       to_dtype(nanobind::cast<int>(fields[1])), to_sizes(fields[2]),
-                       to_sizes(fields[3]));
-  }
+  for (const nanobind::handle tensor : tensors) views.push_back(to_view(tensor));
   return Stream(std::move(views));
 }
 

@@ -7,5 +7,6 @@ namespace fusedcomm {
 void bind_kernels(nanobind::module_& module);
 void bind_segment(nanobind::module_& module);
 void bind_endpoint(nanobind::module_& module);
+void bind_hosts(nanobind::module_& module);
 
 }  // namespace fusedcomm

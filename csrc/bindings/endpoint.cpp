@@ -48,18 +48,10 @@ class OwnedEndpoint {
     return 0;
   }
 
-  bool wait(Ticket ticket, std::optional<double> seconds) const {
-    WorkQueue& queue = (*this)->queue;
-    const nb::gil_scoped_release unlocked;
-    if (!seconds) return queue.wait(ticket, check_for_ctrl_c);
-    const Seconds limit(std::min(*seconds, 1e9));  // which still fits the clock
-    return queue.wait(ticket, check_for_ctrl_c, duration_cast<Clock::duration>(limit));
-  }
-
   void close() const {
     if (forked()) return;
     const nb::gil_scoped_release unlocked;
-    endpoint_->queue.close();
+    endpoint_->close();
   }
 
  private:
@@ -71,6 +63,12 @@ class OwnedEndpoint {
 
 using Self = const OwnedEndpoint&;
 using List = const nb::list&;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+std::optional<Clock::duration> to_limit(std::optional<double> seconds) {
+  if (!seconds) return std::nullopt;
+  return duration_cast<Clock::duration>(Seconds(std::min(*seconds, 1e9)));  // which fits the clock
+}
 
 void bind_collectives(nb::class_<OwnedEndpoint>& type) {
   type.def("allreduce", [](Self self, List tensors, int op, std::string label, bool blocking) {
@@ -100,6 +98,60 @@ void bind_collectives(nb::class_<OwnedEndpoint>& type) {
   type.def("barrier", [](Self self, std::string label, bool blocking) {
     return self.start(barrier(self->context, std::move(label)), blocking);
   });
+  type.def(
+      "wait",
+      [](Self self, Ticket ticket, std::optional<double> seconds) {
+        return self->queue.wait(ticket, check_for_ctrl_c, to_limit(seconds));
+      },
+      nb::arg("ticket"), nb::arg("seconds").none(), Unlocked());
+  type.def("finished", [](Self self, Ticket ticket) { return self->queue.finished(ticket); });
+  type.def("describe_timeout", [](Self self, Ticket /*ticket*/, double seconds) {
+    return self->channel.describe_timeout("A wait", self->channel.absent_job_ranks(), seconds);
+  });
+  // Making the job checks its arguments.
+  type.def("require_reducible", [](Self self, List tensors, int op) {
+    allreduce(self->context, to_stream(tensors), to_op(op), "");
+  });
+}
+
+void bind_messages(nb::class_<OwnedEndpoint>& type) {
+  type.def("send", [](Self self, nb::handle tensor, int peer, std::int64_t tag) {
+    View view = to_view(tensor);
+    const nb::gil_scoped_release unlocked;
+    return self->mailbox.send(std::move(view), peer, tag);
+  });
+  type.def("receive", [](Self self, nb::handle tensor, std::vector<int> peers, std::int64_t tag) {
+    View view = to_view(tensor);
+    const nb::gil_scoped_release unlocked;
+    return self->mailbox.receive(std::move(view), std::move(peers), tag);
+  });
+  type.def("deliver", [](Self self, nb::handle tensor, int source, std::int64_t tag) {
+    const View view = to_view(tensor);
+    const nb::gil_scoped_release unlocked;
+    self->mailbox.deliver(view, source, tag);
+  });
+  type.def(
+      "wait",
+      [](Self self, const Transfer& transfer, std::optional<double> seconds) {
+        return self->mailbox.wait(transfer, check_for_ctrl_c, to_limit(seconds));
+      },
+      nb::arg("ticket"), nb::arg("seconds").none(), Unlocked());
+  type.def(
+      "finished",
+      [](Self self, const Transfer& transfer) { return self->mailbox.finished(transfer); },
+      Unlocked());
+  type.def("describe_timeout", [](Self self, const Transfer& transfer, double seconds) {
+    return self->channel.describe_timeout(name(transfer.kind), transfer.peers, seconds);
+  });
+}
+
+std::vector<int> dead_ranks(Self self) {
+  const Channel& channel = self->channel;
+  std::vector<int> dead;
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    if (channel.presence(rank) == Presence::kDead) dead.push_back(channel.job_rank(rank));
+  }
+  return dead;
 }
 
 }  // namespace
@@ -107,16 +159,25 @@ void bind_collectives(nb::class_<OwnedEndpoint>& type) {
 void bind_endpoint(nb::module_& module) {
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("CHANNEL_PART_BYTES") = Channel::part_bytes();
+  module.attr("MAX_IN_FLIGHT") = WorkQueue::kMaxInFlight;
+  nb::class_<Transfer>(module, "Transfer").def_ro("source", &Transfer::source);
   nb::class_<OwnedEndpoint> type(module, "Endpoint");
   type.def(nb::init<std::shared_ptr<Segment>, std::vector<int>, double, bool, const Kernels&>())
-      .def("wait", &OwnedEndpoint::wait, nb::arg("ticket"), nb::arg("seconds").none())
-      .def("finished", [](Self self, Ticket ticket) { return self->queue.finished(ticket); })
+      .def("dead_ranks", dead_ranks)
+      .def("describe_departures",
+           [](Self self, const std::string& call) {
+             return self->channel.describe_departures(call, self->channel.job_ranks());
+           })
+      .def("speak_for",
+           [](Self self, std::string call) { self->channel.speak_for(std::move(call)); })
+      .def("throw_if_failed", [](Self self) { self->channel.throw_if_failed(); })
       .def("absent_ranks", [](Self self) { return self->channel.absent_ranks(); })
       .def("add_region",
            [](Self self, const std::shared_ptr<Segment>& segment) { self->regions.add(segment); })
       .def("fail", [](Self self, const std::string& reason) { self->channel.fail(reason); })
       .def("close", &OwnedEndpoint::close);
   bind_collectives(type);
+  bind_messages(type);
 }
 
 }  // namespace fusedcomm

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <system_error>
 
 #include "bindings/bindings.h"
 #include "shm/error.h"
@@ -27,12 +28,18 @@ NB_MODULE(_core, module) {
           const auto length = static_cast<Py_ssize_t>(std::strlen(error.what()));
           const auto text = nb::steal(PyUnicode_DecodeUTF8(error.what(), length, "replace"));
           PyErr_SetObject(static_cast<PyObject*>(python_type), text.ptr());
+        } catch (const std::system_error& error) {
+          PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
         }
       },
       type);
   module.def("name_ranks", name_ranks);
+  module.def("describe_death", describe_death);
+  module.def("describe_exit", describe_exit);
+  module.def("describe_absence", describe_absence);
 
   bind_kernels(module);
   bind_segment(module);
   bind_endpoint(module);
+  bind_hosts(module);
 }

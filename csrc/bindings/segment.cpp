@@ -1,6 +1,7 @@
 #include "shm/segment.h"
 
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include <array>
 
@@ -25,6 +26,7 @@ void bind_segment(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
   nb::class_<Segment>(module, "Segment", nb::type_slots(slots.data()))
       .def_static("create", Segment::create)
+      .def_static("within_process", Segment::within_process)
       .def(nb::new_([](int descriptor, int rank, int ranks, std::size_t part_bytes) {
         const nb::gil_scoped_release unlocked;
         return std::make_shared<Segment>(descriptor, rank, ranks, part_bytes);

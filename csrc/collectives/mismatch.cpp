@@ -32,10 +32,8 @@ void claim_tensors(Claims& claims, const Stream& stream, const std::string& whos
 }
 
 // The most telling topics come first.
-Claims claims_of(const Channel& channel, const Signature& signature) {
-  const auto rank_name = [&](std::size_t rank) {
-    return name_ranks({channel.job_rank(static_cast<int>(rank))});
-  };
+Claims claims_of(const Signature& signature, int rank, std::span<const int> job_ranks) {
+  const auto rank_name = [&](std::size_t whose) { return name_ranks({job_ranks[whose]}); };
   const std::string call =
       name(signature.collective) + (signature.label.empty() ? "" : " (" + signature.label + ")");
   Claims claims{{"call", call, "called " + call}};
@@ -43,14 +41,14 @@ Claims claims_of(const Channel& channel, const Signature& signature) {
     claims.push_back({"op", name(*signature.op), std::string("passed op ") + name(*signature.op)});
   }
   if (signature.root) {
-    const std::string root = std::to_string(channel.job_rank(*signature.root));
+    const std::string root = std::to_string(job_ranks[static_cast<std::size_t>(*signature.root)]);
     claims.push_back({"root", root, "passed root " + root});
   }
   for (std::size_t i = 0; i < signature.streams.size(); ++i) {
     claim_tensors(claims, signature.streams[i],
                   signature.streams.size() > 1 ? " for the part of " + rank_name(i) : "");
   }
-  const std::string me = rank_name(static_cast<std::size_t>(channel.rank()));
+  const std::string me = rank_name(static_cast<std::size_t>(rank));
   for (std::size_t peer = 0; peer < signature.sent.size(); ++peer) {
     claim_tensors(claims, signature.sent[peer], " from " + me + " to " + rank_name(peer));
     claim_tensors(claims, signature.received[peer], " from " + rank_name(peer) + " to " + me);
@@ -58,20 +56,7 @@ Claims claims_of(const Channel& channel, const Signature& signature) {
   return claims;
 }
 
-// Each field ends in a zero byte. Claims that do not fit are left out.
-std::size_t write_claims(const Claims& claims, std::byte* slot) {
-  std::size_t used = 0;
-  for (const Claim& claim : claims) {
-    const std::string text = claim.topic + '\0' + claim.value + '\0' + claim.wording + '\0';
-    if (used + text.size() > Channel::kSlotBytes) break;
-    std::memcpy(slot + used, text.data(), text.size());
-    used += text.size();
-  }
-  return used;
-}
-
-Claims read_claims(const std::byte* slot, std::size_t bytes) {
-  std::string_view rest(reinterpret_cast<const char*>(slot), std::min(bytes, Channel::kSlotBytes));
+Claims read_claims(std::string_view rest) {
   const auto field = [&rest] {
     const std::string_view text = rest.substr(0, rest.find('\0'));
     rest.remove_prefix(std::min(rest.size(), text.size() + 1));
@@ -88,17 +73,18 @@ struct Camp {
   std::vector<int> ranks;
 };
 
-std::string first_disagreement(const Channel& channel) {
+std::string first_disagreement(std::span<const std::string_view> claims,
+                               std::span<const int> job_ranks) {
   std::vector<std::string> topics;
   std::unordered_map<std::string, std::vector<Camp>> camps_by_topic;
-  for (int peer = 0; peer < channel.size(); ++peer) {
-    for (const Claim& claim : read_claims(channel.inbox(peer), channel.stamp(peer).extent)) {
+  for (std::size_t peer = 0; peer < claims.size(); ++peer) {
+    for (const Claim& claim : read_claims(claims[peer])) {
       std::vector<Camp>& camps = camps_by_topic[claim.topic];
       if (camps.empty()) topics.push_back(claim.topic);
       auto camp =
           std::ranges::find(camps, claim.value, [](const Camp& c) { return c.claim.value; });
       if (camp == camps.end()) camp = camps.insert(camp, {claim, {}});
-      camp->ranks.push_back(channel.job_rank(peer));
+      camp->ranks.push_back(job_ranks[peer]);
     }
   }
   for (const std::string& topic : topics) {
@@ -115,10 +101,34 @@ std::string first_disagreement(const Channel& channel) {
 
 }  // namespace
 
-std::string explain_mismatch(Channel& channel, const Signature& signature) {
-  channel.round({.extent = write_claims(claims_of(channel, signature), channel.outbox())});
-  return channel.current_call() + " differs between ranks: " + first_disagreement(channel) +
+// Each field ends in a zero byte. Claims that would not fit a slot are left out.
+std::string write_claims(const Signature& signature, int rank, std::span<const int> job_ranks) {
+  std::string all;
+  for (const Claim& claim : claims_of(signature, rank, job_ranks)) {
+    const std::string text = claim.topic + '\0' + claim.value + '\0' + claim.wording + '\0';
+    if (all.size() + text.size() > Channel::kSlotBytes) break;
+    all += text;
+  }
+  return all;
+}
+
+std::string compare_claims(const std::string& call, std::span<const std::string_view> claims,
+                           std::span<const int> job_ranks) {
+  return call + " differs between ranks: " + first_disagreement(claims, job_ranks) +
          ". Every rank must make the same call.";
+}
+
+std::string explain_mismatch(Channel& channel, const Signature& signature) {
+  const std::string mine = write_claims(signature, channel.rank(), channel.job_ranks());
+  std::memcpy(channel.outbox(), mine.data(), mine.size());
+  channel.round({.extent = mine.size()});
+  std::vector<std::string_view> claims;
+  claims.reserve(channel.job_ranks().size());
+  for (int peer = 0; peer < channel.size(); ++peer) {
+    claims.emplace_back(reinterpret_cast<const char*>(channel.inbox(peer)),
+                        std::min<std::size_t>(channel.stamp(peer).extent, Channel::kSlotBytes));
+  }
+  return compare_claims(channel.current_call(), claims, channel.job_ranks());
 }
 
 }  // namespace fusedcomm

@@ -1,11 +1,19 @@
 #pragma once
 
+#include <span>
 #include <string>
+#include <string_view>
 
 #include "collectives/signature.h"
 #include "shm/channel.h"
 
 namespace fusedcomm {
+
+// A rank's signature in words, for comparing with the other ranks'.
+std::string write_claims(const Signature& signature, int rank, std::span<const int> job_ranks);
+// The error for `call`, from every rank's claims.
+std::string compare_claims(const std::string& call, std::span<const std::string_view> claims,
+                           std::span<const int> job_ranks);
 
 // Finds out how the ranks' calls differ, and says so. All ranks have seen the same stamps, so all
 // are here, and can spend one more round on telling each other their signatures in words.

@@ -42,4 +42,17 @@ class Bell {
   std::atomic<std::uint32_t> sleepers_;
 };
 
+// A bell whose condition is that the count of announcements has changed.
+class News : public Bell {
+ public:
+  std::uint64_t count() const { return count_.load(); }
+  void announce() {
+    count_.fetch_add(1);
+    ring();
+  }
+
+ private:
+  std::atomic<std::uint64_t> count_;
+};
+
 }  // namespace fusedcomm

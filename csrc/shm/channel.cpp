@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <sstream>
+#include <span>
 #include <utility>
 
-#include "shm/bell.h"
 #include "shm/error.h"
 
 namespace fusedcomm {
@@ -21,6 +20,8 @@ struct Channel::Part {
   alignas(kCacheLine) std::atomic<std::uint64_t> last_call;  // its number << 8 | its collective
   alignas(kCacheLine) Lifeline lifeline;
   std::array<Slot, 2> slots;
+  alignas(kCacheLine) News news;
+  alignas(kCacheLine) std::array<std::byte, std::size_t{256} * 1024> pipes;  // one from each rank
 };
 
 const char* name(Collective collective) {
@@ -31,6 +32,8 @@ const char* name(Collective collective) {
     case Collective::kReduceScatter: return "reduce_scatter";
     case Collective::kAllToAll: return "all_to_all";
     case Collective::kBarrier: return "barrier";
+    case Collective::kSend: return "send";
+    case Collective::kReceive: return "recv";
   }
   return "an unknown call";
 }
@@ -57,6 +60,21 @@ Channel::Slot& Channel::slot(int rank, std::uint64_t round) const {
   return part(rank).slots[round % 2];
 }
 
+std::optional<int> Channel::rank_of(int job_rank) const {
+  const auto found = std::ranges::find(options_.job_ranks, job_rank);
+  if (found == options_.job_ranks.end()) return std::nullopt;
+  return static_cast<int>(found - options_.job_ranks.begin());
+}
+
+Pipe Channel::pipe(int from, int to) const {
+  const std::span all(part(to).pipes);
+  const std::size_t bytes = all.size() / static_cast<std::size_t>(size()) / kCacheLine * kCacheLine;
+  return Pipe(all.subspan(static_cast<std::size_t>(from) * bytes, bytes));
+}
+
+std::string Channel::my_name() const { return name_ranks({job_rank(rank())}); }
+News& Channel::news(int rank) const { return part(rank).news; }
+Presence Channel::presence(int rank) const { return part(rank).lifeline.probe(); }
 Lifeline& Channel::lifeline() const { return part(rank()).lifeline; }
 std::byte* Channel::outbox() const { return slot(rank(), last_round() + 1).data.data(); }
 const std::byte* Channel::inbox(int rank) const { return slot(rank, last_round()).data.data(); }
@@ -69,7 +87,18 @@ void Channel::enter(Collective collective, const std::string& label) {
                                std::memory_order_relaxed);
 }
 
+void Channel::note(Collective kind) {
+  part(rank()).last_call.store(static_cast<std::uint64_t>(kind), std::memory_order_relaxed);
+}
+
+void Channel::speak_for(std::string call) {
+  const std::scoped_lock lock(mutex_);
+  outer_call_ = std::move(call);
+}
+
 std::string Channel::current_call() const {
+  const std::scoped_lock lock(mutex_);
+  if (!outer_call_.empty()) return outer_call_;
   return name(collective_) + (" #" + std::to_string(calls_)) +
          (label_.empty() ? "" : " (" + label_ + ")");
 }
@@ -91,6 +120,12 @@ std::vector<int> Channel::absent_ranks() const {
   return absent;
 }
 
+std::vector<int> Channel::absent_job_ranks() const {
+  std::vector<int> absent = absent_ranks();
+  for (int& peer : absent) peer = job_rank(peer);
+  return absent;
+}
+
 void Channel::round(const Stamp& stamp) {
   throw_if_failed();
   const std::uint64_t round = last_round() + 1;
@@ -108,20 +143,16 @@ void Channel::round(const Stamp& stamp) {
 }
 
 void Channel::sleep_until_complete() {
-  Clock::duration waited{};
-  for (auto before = Clock::now();;) {
+  for (Patience patience;;) {
     part(0).bell.sleep_unless([this] { return complete() || failed_.load(); }, kWatchInterval);
     if (complete()) return;
     if (interrupt_check_ != nullptr) interrupt_check_();
     throw_if_failed();
 
-    // A job that was suspended as a whole has not been waiting for anyone.
-    const auto now = Clock::now();
-    waited += std::min<Clock::duration>(now - before, std::chrono::seconds(1));
-    before = now;
-
-    std::string trouble = describe_departures();
-    if (trouble.empty() && waited >= options_.timeout) trouble = describe_timeout();
+    std::string trouble = describe_departures(current_call(), options_.job_ranks);
+    if (trouble.empty() && patience.waited() >= options_.timeout) {
+      trouble = describe_timeout(current_call(), absent_job_ranks(), options_.timeout.count());
+    }
     // Look again: a peer may have completed this round and only then left.
     if (complete()) return;
     if (!trouble.empty()) fail(trouble);
@@ -130,52 +161,46 @@ void Channel::sleep_until_complete() {
 }
 
 // Deaths come first, since other ranks' failures and exits usually follow from them.
-std::string Channel::describe_departures() const {
+std::string Channel::describe_departures(const std::string& call,
+                                         const std::vector<int>& awaited) const {
   std::vector<int> dead;
   std::vector<int> left;
   std::string failure;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank()) continue;
-    const Presence presence = part(peer).lifeline.probe();
-    if (presence == Presence::kDead) dead.push_back(job_rank(peer));
-    if (presence == Presence::kLeft) left.push_back(job_rank(peer));
-    if (presence == Presence::kFailed && failure.empty()) {
+    const Presence found = presence(peer);
+    if (found == Presence::kDead) dead.push_back(job_rank(peer));
+    if (found == Presence::kLeft && std::ranges::count(awaited, job_rank(peer)) > 0) {
+      left.push_back(job_rank(peer));
+    }
+    if (found == Presence::kFailed && failure.empty()) {
       failure = name_ranks({job_rank(peer)}) + " stopped: " + part(peer).lifeline.failure();
     }
   }
   if (dead.empty() && left.empty() && failure.empty()) return {};
-  const std::string start =
-      current_call() + " cannot finish on " + name_ranks({job_rank(rank())}) + ": ";
-  if (!dead.empty()) {
-    return start + name_ranks(dead) +
-           " died. Look in its output for the cause; a kill without any is often a lack of memory.";
-  }
+  const std::string start = call + " cannot finish on " + my_name() + ": ";
+  if (!dead.empty()) return start + describe_death(dead);
   if (!failure.empty()) return start + failure;
-  return start + name_ranks(left) +
-         " closed the group or exited without making this call. If it raised an error, that is the "
-         "cause; otherwise every rank must make the same calls.";
+  return start + describe_exit(left);
 }
 
-std::string Channel::describe_timeout() const {
-  std::vector<int> absent;
+std::string Channel::describe_timeout(const std::string& call, const std::vector<int>& awaited,
+                                      double seconds) const {
   std::string history;
-  for (const int peer : absent_ranks()) {
-    absent.push_back(job_rank(peer));
-    const std::uint64_t call = part(peer).last_call.load(std::memory_order_relaxed);
+  for (int peer = 0; peer < size(); ++peer) {
+    if (std::ranges::count(awaited, job_rank(peer)) == 0) continue;
+    const std::uint64_t last = part(peer).last_call.load(std::memory_order_relaxed);
     history += (history.empty() ? "" : "; ") + name_ranks({job_rank(peer)});
-    history += call == 0 ? " has entered no call yet"
-                         : " last entered " + (name(static_cast<Collective>(call & 0xff)) +
-                                               (" #" + std::to_string(call >> 8)));
+    history += last == 0
+                   ? " has entered no call yet"
+                   : std::string(" last entered ") + name(static_cast<Collective>(last & 0xff));
+    if (last >> 8 != 0) history += " #" + std::to_string(last >> 8);
   }
-  std::ostringstream text;
-  text << current_call() << " timed out on " << name_ranks({job_rank(rank())}) << " after "
-       << options_.timeout.count() << " s: " << name_ranks(absent) << " did not arrive (" << history
-       << "). Find out where it is stuck, or raise the timeout if it is only slow.";
-  return text.str();
+  return describe_absence(call, job_rank(rank()), seconds, awaited, history);
 }
 
 void Channel::fail(const std::string& reason) {
-  const std::scoped_lock lock(failure_mutex_);
+  const std::scoped_lock lock(mutex_);
   if (failed()) return;
   failure_ = reason;
   failed_.store(true);

@@ -6,17 +6,19 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "shm/bell.h"
 #include "shm/lifeline.h"
+#include "shm/pipe.h"
 #include "shm/segment.h"
 #include "shm/waiting.h"
 
 namespace fusedcomm {
 
 constexpr int kMaxRanks = 128;
-constexpr std::size_t kCacheLine = 128;  // two of x86's lines, which it prefetches in pairs
 
 enum class Collective : std::uint8_t {
   kAllReduce,
@@ -25,6 +27,9 @@ enum class Collective : std::uint8_t {
   kReduceScatter,
   kAllToAll,
   kBarrier,
+  // Not collectives, but calls in which a timeout may find a rank.
+  kSend,
+  kReceive,
 };
 const char* name(Collective collective);
 
@@ -61,6 +66,11 @@ class Channel {
   int rank() const { return segment_->rank(); }
   int size() const { return segment_->ranks(); }
   int job_rank(int rank) const { return options_.job_ranks[static_cast<std::size_t>(rank)]; }
+  const std::vector<int>& job_ranks() const { return options_.job_ranks; }
+  std::optional<int> rank_of(int job_rank) const;
+  // "rank 2"
+  std::string my_name() const;
+  std::chrono::duration<double> timeout() const { return options_.timeout; }
   bool own_cores() const { return options_.own_cores; }
   Lifeline& lifeline() const;
 
@@ -68,6 +78,10 @@ class Channel {
   void enter(Collective collective, const std::string& label);
   // "all_reduce #41 (label)"
   std::string current_call() const;
+  // Any thread. Notes a call that is outside the order of collectives.
+  void note(Collective kind);
+  // Any thread. The next collectives are stages of a call across hosts, which errors name instead.
+  void speak_for(std::string call);
 
   // This rank's slot for the next round.
   std::byte* outbox() const;
@@ -88,6 +102,19 @@ class Channel {
   void throw_if_failed() const;
   // Any thread. The ranks that have not reached the round that this one posted last.
   std::vector<int> absent_ranks() const;
+  std::vector<int> absent_job_ranks() const;
+
+  // Any thread. The pipe between two ranks, and what a rank hears when one of its pipes has moved.
+  Pipe pipe(int from, int to) const;
+  News& news(int rank) const;
+
+  // Any thread.
+  Presence presence(int rank) const;
+  // Any thread. Why `call` cannot finish, given the job ranks that it waits for. The first is empty
+  // while everyone is there.
+  std::string describe_departures(const std::string& call, const std::vector<int>& awaited) const;
+  std::string describe_timeout(const std::string& call, const std::vector<int>& awaited,
+                               double seconds) const;
 
  private:
   struct Slot;
@@ -98,8 +125,6 @@ class Channel {
   std::uint64_t last_round() const { return round_.load(std::memory_order_relaxed); }
   bool complete() const;
   void sleep_until_complete();
-  std::string describe_departures() const;
-  std::string describe_timeout() const;
 
   std::shared_ptr<Segment> segment_;
   ChannelOptions options_;
@@ -110,7 +135,8 @@ class Channel {
   InterruptCheck interrupt_check_ = nullptr;
   std::atomic<bool> attended_{false};
 
-  std::mutex failure_mutex_;
+  mutable std::mutex mutex_;
+  std::string outer_call_;
   std::atomic<bool> failed_{false};
   std::string failure_;  // written once, before failed_
 };

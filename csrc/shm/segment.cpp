@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <string>
 #include <system_error>
+#include <utility>
 
 #include "shm/error.h"
 
@@ -22,8 +23,15 @@ std::size_t whole_pages(std::size_t bytes) {
 }
 
 [[noreturn]] void fail(const std::string& action, std::size_t bytes, int error) {
-  throw CommError("cannot " + action + " " + std::to_string(bytes) +
-                  " bytes of shared memory: " + std::generic_category().message(error));
+  throw std::system_error(
+      error, std::generic_category(),
+      "cannot " + action + " " + std::to_string(bytes) + " bytes of shared memory");
+}
+
+std::shared_ptr<std::byte> map(std::size_t bytes, int flags, int descriptor) {
+  void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
+  if (base == MAP_FAILED) fail("map", bytes, errno);
+  return {static_cast<std::byte*>(base), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
 }
 
 }  // namespace
@@ -59,11 +67,21 @@ Segment::Segment(int descriptor, int rank, int ranks, std::size_t part_bytes)
   while (fallocate(descriptor, 0, rank * length, length) != 0) {
     if (errno != EINTR) fail("allocate", part_bytes_, errno);
   }
-  void* base = mmap(nullptr, total, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  if (base == MAP_FAILED) fail("map", total, errno);
-  base_ = static_cast<std::byte*>(base);
+  base_ = map(total, MAP_SHARED, descriptor);
 }
 
-Segment::~Segment() { munmap(base_, part_bytes_ * static_cast<std::size_t>(ranks_)); }
+Segment::Segment(std::shared_ptr<std::byte> base, int rank, int ranks, std::size_t part_bytes)
+    : rank_(rank), ranks_(ranks), part_bytes_(whole_pages(part_bytes)), base_(std::move(base)) {}
+
+std::vector<std::shared_ptr<Segment>> Segment::within_process(int ranks, std::size_t part_bytes) {
+  const auto base = map(whole_pages(part_bytes) * static_cast<std::size_t>(ranks),
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1);
+  std::vector<std::shared_ptr<Segment>> segments;
+  segments.reserve(static_cast<std::size_t>(ranks));
+  for (int rank = 0; rank < ranks; ++rank) {
+    segments.push_back(std::make_shared<Segment>(Segment(base, rank, ranks, part_bytes)));
+  }
+  return segments;
+}
 
 }  // namespace fusedcomm

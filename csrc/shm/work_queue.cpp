@@ -1,35 +1,30 @@
 #include "shm/work_queue.h"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <csignal>
 #include <exception>
 #include <future>
 #include <utility>
 
 #include "shm/error.h"
+#include "shm/thread.h"
 
 namespace fusedcomm {
 
 WorkQueue::WorkQueue(Channel& channel) : channel_(channel) {
   std::promise<void> holding;
   std::future<void> started = holding.get_future();
-  background_ = std::thread([this, holding = std::move(holding)]() mutable {
-    // Signals belong to the application's threads.
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    pthread_setname_np(pthread_self(), "fusedcomm");
+  background_ = background_thread([this, holding = std::move(holding)]() mutable {
+    // A rank on its own must work where nothing can be shared, robust mutexes included.
+    const bool has_peers = channel_.size() > 1;
     try {
-      channel_.lifeline().hold();
+      if (has_peers) channel_.lifeline().hold();
     } catch (const CommError&) {
       holding.set_exception(std::current_exception());
       return;
     }
     holding.set_value();
     serve();
-    channel_.lifeline().release();
+    if (has_peers) channel_.lifeline().release();
   });
   try {
     started.get();
@@ -41,13 +36,17 @@ WorkQueue::WorkQueue(Channel& channel) : channel_(channel) {
 
 WorkQueue::~WorkQueue() { close(); }
 
-WorkQueue::Ticket WorkQueue::enqueue(Job job) {
-  channel_.throw_if_failed();
-  if (closing_) throw CommError("This group has been closed.");
-  if (jobs_.size() >= kMaxInFlight) {
+void WorkQueue::require_room(bool closing, std::size_t in_flight) {
+  if (closing) throw CommError("This group has been closed.");
+  if (in_flight >= kMaxInFlight) {
     throw std::invalid_argument("at most " + std::to_string(kMaxInFlight) +
                                 " operations can be in flight; wait for some first");
   }
+}
+
+WorkQueue::Ticket WorkQueue::enqueue(Job job) {
+  channel_.throw_if_failed();
+  require_room(closing_, jobs_.size());
   jobs_.push_back(std::move(job));
   return ++submitted_;
 }
@@ -84,8 +83,7 @@ bool WorkQueue::attend(Lock& lock, Ticket ticket, InterruptCheck check,
                        std::optional<Clock::duration> limit) {
   if (ticket <= succeeded_) return true;
   if (running_ && runner_ == std::this_thread::get_id()) {
-    const std::string reason = "A signal handler on " +
-                               name_ranks({channel_.job_rank(channel_.rank())}) +
+    const std::string reason = "A signal handler on " + channel_.my_name() +
                                " waited for a collective in the middle of another one.";
     channel_.fail(reason);
     throw CommError(reason);
@@ -108,7 +106,7 @@ bool WorkQueue::attend(Lock& lock, Ticket ticket, InterruptCheck check,
       // The caller is about to free the tensors, so stay until the running job has seen this.
       if (!lock.owns_lock()) lock.lock();
       interruption = std::current_exception();
-      channel_.fail(name_ranks({channel_.job_rank(channel_.rank())}) + " was interrupted.");
+      channel_.fail(channel_.my_name() + " was interrupted.");
       check = nullptr;
     }
   }
@@ -136,11 +134,9 @@ void WorkQueue::run_next(Lock& lock, InterruptCheck check) {
   } catch (const CommError& error) {
     channel_.fail(error.what());
   } catch (const std::bad_alloc&) {
-    channel_.fail(channel_.current_call() + " ran out of memory on " +
-                  name_ranks({channel_.job_rank(channel_.rank())}) + ".");
+    channel_.fail(channel_.current_call() + " ran out of memory on " + channel_.my_name() + ".");
   } catch (...) {
-    channel_.fail(channel_.current_call() + " was interrupted on " +
-                  name_ranks({channel_.job_rank(channel_.rank())}) + ".");
+    channel_.fail(channel_.current_call() + " was interrupted on " + channel_.my_name() + ".");
     foreign = std::current_exception();
   }
   lock.lock();
@@ -163,7 +159,7 @@ void WorkQueue::close() {
   Lock lock(mutex_);
   closing_ = true;
   if (succeeded_ < submitted_) {
-    channel_.fail(name_ranks({channel_.job_rank(channel_.rank())}) +
+    channel_.fail(channel_.my_name() +
                   " closed the group or exited while a collective was unfinished.");
   }
   // A running job ends at its next round, now that the channel has failed.

@@ -24,6 +24,9 @@ class WorkQueue {
   using Ticket = std::uint64_t;
   static constexpr std::size_t kMaxInFlight = 65536;
 
+  // Throws unless one more operation may start.
+  static void require_room(bool closing, std::size_t in_flight);
+
   explicit WorkQueue(Channel& channel);
   ~WorkQueue();
   WorkQueue(const WorkQueue&) = delete;

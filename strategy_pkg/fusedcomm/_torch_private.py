@@ -1,5 +1,6 @@
 """Every use of torch's private API, so that a new torch release has one file to check."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,29 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def premul_factor(op: dist.ReduceOp) -> torch.Tensor | float:
+    factor: torch.Tensor | float = op.__getstate__()[1]  # type: ignore[index]
+    return factor
+
+
+def native_work_for_join(work: dist.Work) -> dist.Work:
+    """Turns the Work that DDP's `join` asks for into one that lives in C++, and leaves others be.
+
+    `join` hands it to the C++ reducer and drops it. The reducer would wait for ever on a Python
+    Work that has been collected, and cannot read its result. The native kind is no use in general,
+    because its `wait` hides failures; here the next collective reports them.
+    """
+    frame: Any = sys._getframe(1)
+    for _ in range(4):  # the group's method, all_reduce, its decorator, and their caller
+        if frame.f_code.co_name == "notify_join_context":
+            native: dist.Work = torch._C._distributed_c10d._create_work_from_future(
+                work.get_future()
+            )
+            return native
+        frame = frame.f_back or frame
+    return work
+
+
 class PythonProcessGroup(dist.ProcessGroup):
     """What torch expects of a group beyond its collectives, and assumes that C++ provides."""
 
@@ -58,7 +82,7 @@ class PythonProcessGroup(dist.ProcessGroup):
     supports_coalescing = False
 
     def __init__(self, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._name = ""
         self._description = ""
 
@@ -84,9 +108,31 @@ class PythonProcessGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
 
+    # `_coalescing_manager` brackets calls with these, and waits for what the second returns.
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.start_batch()
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        return self.end_batch()
+
+    def start_batch(self) -> None:
+        raise NotImplementedError
+
+    def end_batch(self) -> dist.Work:
+        raise NotImplementedError
+
     # Older spellings, which torch's C++ and releases before 2.13 call.
     def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:
         return self.all_gather_single(*args, **kwargs)
 
     def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> Any:
         return self.reduce_scatter_single(*args, **kwargs)
+
+    def alltoall_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.all_to_all_single(*args, **kwargs)
+
+    def allgather_into_tensor_coalesced(self, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single_coalesced(*args, **kwargs)
+
+    def reduce_scatter_tensor_coalesced(self, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single_coalesced(*args, **kwargs)

@@ -1,34 +1,33 @@
 """torch's ProcessGroup interface, translated to a Communicator."""
 
+# mypy: disable-error-code="override"
+# torch's stubs give each method several overloads, which one Python signature has to serve.
+
 import contextlib
 import weakref
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedcomm._torch_private import PythonProcessGroup
-from fusedcomm.backend.work import Notifier, Work
-from fusedcomm.comm import CommError, Communicator, Handle, Op, connect
-
-_OPS: dict[int, Op] = {
-    int(dist.ReduceOp.SUM): "sum",
-    int(dist.ReduceOp.AVG): "average",
-    int(dist.ReduceOp.PRODUCT): "product",
-    int(dist.ReduceOp.MIN): "min",
-    int(dist.ReduceOp.MAX): "max",
-    int(dist.ReduceOp.BAND): "band",
-    int(dist.ReduceOp.BOR): "bor",
-    int(dist.ReduceOp.BXOR): "bxor",
-}
+from fusedcomm._torch_private import PythonProcessGroup, native_work_for_join
+from fusedcomm.backend.arguments import OPS, Arguments, is_blocking
+from fusedcomm.backend.work import Joined, Work
+from fusedcomm.comm import DONE, CommError, Communicator, Handle, connect
+from fusedcomm.comm.sparse import sparse_sum
+from fusedcomm.comm.worker import Unfinished, Worker
 
 
 def create(options: Any, backend_options: Any = None) -> "ProcessGroup":
     """What `init_process_group` and `new_group` call."""
     job_ranks = list(options.global_ranks_in_group or range(options.group_size))
+    world = dist.group.WORLD
+    dead_ranks = world.comm.dead_ranks if isinstance(world, ProcessGroup) else list
     timeout = options.timeout.total_seconds()
-    return ProcessGroup(connect(options.store, options.group_rank, job_ranks, timeout))
+    return ProcessGroup(connect(options.store, options.group_rank, job_ranks, timeout, dead_ranks))
 
 
 class ProcessGroup(PythonProcessGroup):
@@ -37,63 +36,169 @@ class ProcessGroup(PythonProcessGroup):
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm
-        self._notifier = Notifier()
+        self._notifier = Worker("fusedcomm-futures")
+        self._unwritten = Unfinished()  # results that a barrier has to write back
+        self._batch: list[Handle] | None = None
         self._close = weakref.finalize(self, _close, comm, self._notifier)
 
     def getBackendName(self) -> str:
         return "fusedcomm"
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
-        blocking = _blocking(opts)
-        handle = self.comm.allreduce(tensors, self._op(opts), "", blocking)
-        return None if blocking else self._work(handle, tensors)
+    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Any:
+        # The usual call takes a few microseconds, so it goes round the general checks.
+        if type(opts) is dist.AllreduceOptions and len(tensors) == 1 and not tensors[0].is_sparse:
+            plain = OPS.get(hash(opts.reduceOp))
+            if plain and not opts.asyncOp:
+                self.comm.allreduce(tensors, plain, "", True)
+                return None
+        tensor = Arguments(self.comm, "all_reduce").one(tensors)
+        work = self.allreduce_coalesced([tensor], op if opts is None else opts)
+        return work and native_work_for_join(work)
 
-    allreduce_coalesced = allreduce
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
+        args = Arguments(self.comm, "all_reduce")
+        args.require(tensors, "expected at least one tensor")
+        op, factor = args.op(opts)
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            args.require(op == "sum" and factor is None, "sparse tensors can only be summed")
+            total = sparse_sum(self.comm, tensors[0])
+            with torch.no_grad():
+                return self._end(DONE, [tensors[0].copy_(total)], opts)
+        inputs = tensors
+        if factor is not None:
+            inputs = list(map(args.stand_in, tensors, args.scaled(tensors, factor)))
+        return self._end(
+            self.comm.allreduce(inputs, op, "", is_blocking(opts)), tensors, opts, args
+        )
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Any:  # type: ignore[override]
-        blocking = _blocking(opts)
-        handle = self.comm.broadcast(tensors, opts.rootRank if opts else 0, "", blocking)
-        return None if blocking else self._work(handle, tensors)
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Any:
+        args = Arguments(self.comm, "broadcast")
+        tensors, root = [args.one(tensors)], args.root(root if opts is None else opts)
+        return self._end(self.comm.broadcast(tensors, root, "", is_blocking(opts)), tensors, opts)
 
-    def allgather(  # type: ignore[override]
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, *, root: int = 0) -> Any:
+        """A reduce-scatter in which only the root has a part."""
+        args = Arguments(self.comm, "reduce")
+        tensor, root = args.one(tensors), args.root(root if opts is None else opts)
+        op, factor = args.op(opts if hasattr(opts, "reduceOp") else op)
+        outputs = [tensor] if self.comm.rank == root else []
+        inputs = self._only(root, args.scaled([tensor], factor))
+        label = f"reduce to rank {self.comm.job_ranks[root]}"
+        handle = self.comm.reduce_scatter(outputs, inputs, op, label, is_blocking(opts))
+        return self._end(handle, [tensor], opts)
+
+    def gather(self, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> Any:
+        """An all-to-all in which only the root receives."""
+        args = Arguments(self.comm, "gather")
+        tensor, root = args.one(inputs), args.root(opts)
+        parts = args.at_root(outputs, tensor, root)
+        label = f"gather to rank {self.comm.job_ranks[root]}"
+        handle = self.comm.alltoall(parts, self._only(root, [tensor]), label, is_blocking(opts))
+        return self._end(handle, [t for part in parts for t in part], opts)
+
+    def scatter(self, outputs: Any, inputs: Sequence[Any], opts: Any = None) -> Any:
+        """An all-to-all in which only the root sends."""
+        args = Arguments(self.comm, "scatter")
+        tensor, root = args.one(outputs), args.root(opts)
+        parts = args.at_root(inputs, tensor, root)
+        label = f"scatter from rank {self.comm.job_ranks[root]}"
+        handle = self.comm.alltoall(self._only(root, [tensor]), parts, label, is_blocking(opts))
+        return self._end(handle, [tensor], opts)
+
+    def allgather(self, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> Any:
+        args = Arguments(self.comm, "all_gather")
+        tensor = args.one(inputs)
+        parts = [[part] for part in args.per_rank(outputs, tensor, uneven=True)]
+        return self.allgather_coalesced(parts, [tensor], opts)
+
+    def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Any:
-        blocking = _blocking(opts)
-        handle = self.comm.allgather(list(zip(*outputs, strict=True)), inputs, "", blocking)
-        return None if blocking else self._work(handle, [t for part in outputs for t in part])
+        handle = self.comm.allgather(outputs, inputs, "", is_blocking(opts))
+        return self._end(handle, [t for part in outputs for t in part], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
-        blocking = _blocking(opts)
-        handle = self.comm.allgather(self._parts(output, input), [input], "", blocking)
-        return None if blocking else self._work(handle, [output])
+        return self.all_gather_single_coalesced([output], [input], opts)
 
-    def reduce_scatter(  # type: ignore[override]
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Any:
-        blocking = _blocking(opts)
-        by_rank = list(zip(*inputs, strict=True))
-        handle = self.comm.reduce_scatter(outputs, by_rank, self._op(opts), "", blocking)
-        return None if blocking else self._work(handle, outputs)
+        args = Arguments(self.comm, "all_gather")
+        parts = args.parts(outputs, inputs, written=True)
+        handle = self.comm.allgather(parts, inputs, "", is_blocking(opts))
+        return self._end(handle, outputs, opts, args)
+
+    def reduce_scatter(self, outputs: Any, inputs: Sequence[Any], opts: Any = None) -> Any:
+        args = Arguments(self.comm, "reduce_scatter")
+        tensor = args.one(outputs)
+        parts = [[part] for part in args.per_rank(inputs, tensor, uneven=True)]
+        return self._reduce_scatter([tensor], parts, opts, args)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
-        blocking = _blocking(opts)
-        by_rank = self._parts(input, output)
-        handle = self.comm.reduce_scatter([output], by_rank, self._op(opts), "", blocking)
-        return None if blocking else self._work(handle, [output])
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Any:
+        args = Arguments(self.comm, "reduce_scatter")
+        return self._reduce_scatter(outputs, args.parts(inputs, outputs, written=False), opts, args)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
-        blocking = _blocking(opts)
-        handle = self.comm.alltoall([[t] for t in outputs], [[t] for t in inputs], "", blocking)
-        return None if blocking else self._work(handle, outputs)
+        args = Arguments(self.comm, "all_to_all")
+        args.require(inputs, "expected a tensor for each rank, got none")
+        received = [[t] for t in args.per_rank([outputs], inputs[0], uneven=True)]
+        sent = [[t] for t in args.per_rank([inputs], inputs[0], uneven=True)]
+        return self._end(self.comm.alltoall(received, sent, "", is_blocking(opts)), outputs, opts)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
-        if not _blocking(opts):
-            return self._work(self.comm.barrier(blocking=False), [])
-        if opts.timeout > timedelta(0):
-            self._work(self.comm.barrier(blocking=False), []).wait(opts.timeout)
-        else:
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int] | None,
+        input_split_sizes: Sequence[int] | None,
+        opts: Any = None,
+    ) -> Any:
+        args = Arguments(self.comm, "all_to_all")
+        flat = output.shape[1:] != input.shape[1:]
+        received = args.rows(output, output_split_sizes, flat, written=True)
+        sent = args.rows(input, input_split_sizes, flat, written=False)
+        handle = self.comm.alltoall(received, sent, "", is_blocking(opts))
+        return self._end(handle, [output], opts, args)
+
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
+        if is_blocking(opts) and opts.timeout <= timedelta(0) and not self._unwritten:
             self.comm.barrier()
+            return None
+        handle = Joined([self.comm.barrier(blocking=False), *self._unwritten])
+        work = self._work(handle, [], self._notifier)
+        if not is_blocking(opts):
+            return work
+        work.wait(opts.timeout)
         return None
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every rank, not only the first, hears of all that did not arrive."""
+        self.barrier().wait(timeout)
+
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
+        tensor = Arguments(self.comm, "send").one(tensors)
+        return self._work(self.comm.send(tensor, dstRank, tag), [tensor], None)
+
+    def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int = 0) -> Work:
+        tensor = Arguments(self.comm, "recv").one(tensors)
+        return self._work(self.comm.recv(tensor, srcRank, tag), [tensor], None)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def start_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Work:
+        handles, self._batch = self._batch or [], None
+        return Work(Joined(handles), [], None)
 
     def shutdown(self) -> None:
         with contextlib.suppress(CommError):
@@ -103,32 +208,34 @@ class ProcessGroup(PythonProcessGroup):
     def abort(self) -> None:
         self._close()
 
-    def _work(self, handle: Handle, outputs: list[Tensor]) -> Work:
-        return Work(self.comm, handle, outputs, self._notifier)
+    def _reduce_scatter(
+        self, outputs: list[Tensor], parts: list[list[Tensor]], opts: Any, args: Arguments
+    ) -> Any:
+        op, factor = args.op(opts)
+        parts = [args.scaled(part, factor) for part in parts]
+        handle = self.comm.reduce_scatter(outputs, parts, op, "", is_blocking(opts))
+        return self._end(handle, outputs, opts)
 
-    def _op(self, opts: Any) -> Op:
-        if opts is None:
-            return "sum"
-        op = _OPS.get(opts.reduceOp.op.value)
-        if op is None:
-            raise ValueError(f"fusedcomm has no {opts.reduceOp.op} (on rank {self.comm.rank}).")
-        return op
+    def _only(self, root: int, tensors: list[Tensor]) -> list[list[Tensor]]:
+        return [tensors if rank == root else [] for rank in range(self.comm.size)]
 
-    def _parts(self, whole: Tensor, part: Tensor) -> list[list[Tensor]]:
-        """One view of `whole` per rank, each in the shape of `part`."""
-        try:
-            return [[view] for view in whole.detach().view(self.comm.size, *part.shape).unbind()]
-        except RuntimeError:
-            raise ValueError(
-                f"On rank {self.comm.rank}, a tensor of shape {list(whole.shape)} cannot be cut "
-                f"into {self.comm.size} parts of shape {list(part.shape)}."
-            ) from None
+    def _end(
+        self, handle: Handle, outputs: list[Tensor], opts: Any, args: Arguments | None = None
+    ) -> Work | None:
+        if args and args.has_stand_ins():
+            handle = Joined([handle], args.write_back)
+            if is_blocking(opts):
+                handle.wait()
+            else:
+                self._unwritten.add(handle)
+        return None if is_blocking(opts) else self._work(handle, outputs, self._notifier)
 
-
-def _blocking(opts: Any) -> bool:
-    return opts is not None and not opts.asyncOp
+    def _work(self, handle: Handle, outputs: list[Tensor], notifier: Worker | None) -> Work:
+        if self._batch is not None:
+            self._batch.append(handle)
+        return Work(handle, outputs, notifier)
 
 
-def _close(comm: Communicator, notifier: Notifier) -> None:
+def _close(comm: Communicator, notifier: Worker) -> None:
     comm.close()
     notifier.close()

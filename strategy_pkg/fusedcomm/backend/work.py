@@ -1,36 +1,32 @@
 """A Communicator's handle as torch's Work, with a future for those who ask."""
 
+import contextlib
 import threading
-from collections import deque
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from fusedcomm.comm import CommError, Communicator, Handle, name_ranks
+from fusedcomm.comm import CommError, Handle
+from fusedcomm.comm.worker import Worker
 
 
 class Work(dist.Work):
-    def __init__(
-        self, comm: Communicator, handle: Handle, outputs: list[Tensor], notifier: "Notifier"
-    ) -> None:
+    def __init__(self, handle: Handle, outputs: list[Tensor], notifier: Worker | None) -> None:
+        """`notifier` completes futures in order. Work that may end out of order has none."""
         super().__init__()
-        self._comm, self._handle, self._outputs = comm, handle, outputs
-        self._notifier = notifier
+        self._handle, self._outputs, self._notifier = handle, outputs, notifier
         self._future: Future[list[Tensor]] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # torch's value for no timeout is zero.
-        seconds = timeout.total_seconds() if timeout else None
+        # torch's values for no timeout are zero and below.
+        seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
         if not self._handle.wait(seconds):
-            comm = self._comm
-            absent = name_ranks([comm.job_ranks[rank] for rank in comm.absent_ranks()])
-            raise CommError(
-                f"A wait timed out on rank {comm.job_ranks[comm.rank]} after {seconds:g} s: "
-                f"{absent} did not arrive."
-            )
+            raise CommError(self._handle.explain_delay(seconds or 0))
         return True
 
     def is_completed(self) -> bool:
@@ -54,58 +50,58 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
+    def source_rank(self) -> int:
+        return self._handle.source()
+
+    _source_rank = source_rank
+
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # Future.set_exception crashes DDP's reducer; an error raised in a callback does not.
             ended: Future[None] = Future()
-            handle, outputs = self._handle, self._outputs
+            handle, outputs, notifier = self._handle, self._outputs, self._notifier
             self._future = ended.then(lambda _: outputs if handle.wait() else [])
-            self._notifier.complete_when_ended(handle, ended)
+            complete = partial(_complete, handle, ended)
+            # A callback that waits for a new future, as PowerSGD's do, would wait for itself.
+            if handle.finished() or (notifier and notifier.is_current()):
+                complete()
+            elif notifier:
+                notifier.submit(complete)
+            else:
+                threading.Thread(target=complete, name="fusedcomm-future", daemon=True).start()
         return self._future
 
 
-class Notifier:
-    """Completes one group's futures, on a thread that starts with the first of them."""
+class Joined(Handle):
+    """Several handles as one, and a last step for whoever first finds that they succeeded."""
 
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[Handle, Future[None]]] = deque()
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+    def __init__(self, handles: Sequence[Handle], then: Callable[[], None] | None = None) -> None:
+        self._handles, self._then = handles, then
+        self._lock = threading.Lock()
 
-    def complete_when_ended(self, handle: Handle, future: Future[None]) -> None:
-        if handle.finished():
-            future.set_result(None)
-            return
-        with self._changed:
-            self._waiting.append((handle, future))
-            self._changed.notify()
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="fusedcomm-futures")
-                self._thread.daemon = True
-                self._thread.start()
-
-    def close(self) -> None:
-        """Call after closing the communicator, which ends every handle."""
-        with self._changed:
-            thread, self._thread = self._thread, None
-            self._changed.notify()
-        if thread is not None and thread is not threading.current_thread():
-            thread.join(timeout=5)
-
-    def _serve(self) -> None:
-        while self._complete_next():
-            pass
-
-    def _complete_next(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._thread is None)
-            if not self._waiting:
-                return False
-            handle, future = self._waiting.popleft()
-        try:
-            handle.wait()
-        except CommError:
-            pass  # the future's callback waits again, and raises it there
-        finally:
-            future.set_result(None)
+    def wait(self, timeout: float | None = None) -> bool:
+        if not all(handle.wait(timeout) for handle in self._handles):
+            return False
+        with self._lock:
+            then, self._then = self._then, None
+            if then:
+                then()
         return True
+
+    def finished(self) -> bool:
+        if not all(handle.finished() for handle in self._handles):
+            return False
+        with contextlib.suppress(CommError):
+            self.wait()
+        return True
+
+    def explain_delay(self, seconds: float) -> str:
+        late = next((h for h in self._handles if not h.finished()), self._handles[-1])
+        return late.explain_delay(seconds)
+
+
+def _complete(handle: Handle, future: Future[None]) -> None:
+    # The future's callback waits again, and raises the error there.
+    with contextlib.suppress(CommError):
+        handle.wait()
+    future.set_result(None)

@@ -12,7 +12,7 @@ Tensors = Sequence[Tensor]
 
 
 class Handle:
-    """A collective that has been started. This base class is one that has already ended."""
+    """A call that has been started. This base class is one that has already ended."""
 
     def wait(self, timeout: float | None = None) -> bool:
         """Raises if it failed. Returns False if `timeout` seconds pass first, and harms nothing."""
@@ -21,6 +21,14 @@ class Handle:
     def finished(self) -> bool:
         """Whether `wait` would return or raise at once."""
         return True
+
+    def source(self) -> int:
+        """The rank whose message a finished receive took."""
+        raise ValueError("Only a receive that has finished has a source.")
+
+    def explain_delay(self, seconds: float) -> str:
+        """Whom a `wait` of this length was still waiting for when it returned False."""
+        raise NotImplementedError
 
 
 DONE = Handle()
@@ -87,6 +95,17 @@ class Communicator(ABC):
         """Ends when all ranks have entered it and all earlier calls have ended."""
 
     @abstractmethod
+    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
+        """Never blocking, and outside the order of collectives, so a barrier does not imply it."""
+
+    @abstractmethod
+    def recv(self, tensor: Tensor, peer: int | None, tag: int = 0) -> Handle:
+        """Takes the oldest message with this tag from `peer`, or from any other rank if None.
+
+        The message must have the tensor's dtype and number of elements.
+        """
+
+    @abstractmethod
     def new_channel(self) -> "Communicator":
         """A blocking collective. The same ranks, with an order of calls of their own."""
 
@@ -102,8 +121,12 @@ class Communicator(ABC):
         """The ranks for which the running collective is known to be waiting. Never blocks."""
 
     @abstractmethod
+    def dead_ranks(self) -> list[int]:
+        """The job ranks that are known to have died. Never blocks."""
+
+    @abstractmethod
     def drain(self) -> None:
-        """Waits for every call that this rank has started."""
+        """Waits for every collective that this rank has started."""
 
     @abstractmethod
     def abort(self, reason: str) -> None:
@@ -116,3 +139,17 @@ class Communicator(ABC):
     @abstractmethod
     def describe(self) -> str:
         """The transport and kernels in use, in a few words."""
+
+    def refusal(self, call: str, problem: object) -> ValueError:
+        return ValueError(f"{call} on rank {self.job_ranks[self.rank]}: {problem}.")
+
+    def require_rank(self, role: str, rank: int) -> None:
+        if not 0 <= rank < self.size:
+            raise ValueError(f"{role} {rank} is not in a group of {self.size} ranks")
+
+    def sources(self, peer: int | None) -> list[int]:
+        """The ranks that a receive from `peer` may hear from."""
+        if peer is None:
+            return [rank for rank in range(self.size) if rank != self.rank]
+        self.require_rank("source", peer)
+        return [peer]

@@ -1,25 +1,50 @@
 """From a torch store to a Communicator."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
 from fusedcomm import _core
-from fusedcomm.comm import cores
 from fusedcomm.comm.communicator import Communicator
+from fusedcomm.comm.handshake import CannotShare
 from fusedcomm.comm.host import HostCommunicator
+from fusedcomm.comm.network.hierarchy import HierarchicalCommunicator
+from fusedcomm.comm.places import Place, group_by_host, has_own_core, this_place
 from fusedcomm.comm.store_exchange import StoreExchange
 
 
-def connect(store: dist.Store, rank: int, job_ranks: Sequence[int], timeout: float) -> Communicator:
-    """A blocking collective among the ranks that have these numbers in the job."""
-    if len(job_ranks) > _core.MAX_RANKS:
-        raise ValueError(f"At most {_core.MAX_RANKS} ranks can share a host, not {len(job_ranks)}.")
-    exchange = StoreExchange(store, rank, job_ranks, timeout)
-    affinities, quotas = zip(*exchange([cores.affinity(), cores.cpu_quota()]), strict=True)
-    comm = HostCommunicator(
-        exchange, rank, job_ranks, timeout, cores.usable_cores(affinities, quotas)
-    )
+def connect(
+    store: dist.Store,
+    rank: int,
+    job_ranks: Sequence[int],
+    timeout: float,
+    dead_ranks: Callable[[], list[int]] = list,
+) -> Communicator:
+    """A blocking collective among the ranks that have these numbers in the job.
+
+    `dead_ranks` tells of deaths that an existing group has seen.
+    """
+    exchange = StoreExchange(store, rank, job_ranks, timeout, dead_ranks)
+    places = [Place(*fields) for fields in exchange(this_place())]
+    own_core = has_own_core(places, rank)
+
+    def over(hosts: list[list[int]]) -> Communicator:
+        if (most := max(map(len, hosts))) > _core.MAX_RANKS:
+            raise ValueError(
+                f"At most {_core.MAX_RANKS} ranks can share a host, not {most}. "
+                "Divide them with FUSEDCOMM_HOST."
+            )
+        if len(hosts) == 1:
+            return HostCommunicator(exchange, rank, job_ranks, timeout, own_core)
+        return HierarchicalCommunicator(exchange, store, rank, job_ranks, hosts, timeout, own_core)
+
+    try:
+        comm = over(group_by_host(places))
+    except CannotShare as error:
+        if rank == 0:
+            warnings.warn(f"{error} All ranks use gloo instead, which is slower.", stacklevel=1)
+        comm = over([[alone] for alone in range(len(places))])
     # The rank that serves the store must not exit while another is still reading from it.
     comm.barrier("start-up")
     return comm

@@ -13,16 +13,14 @@ def affinity() -> list[int]:
 def cpu_quota(root: Path = Path("/")) -> float:
     """The tightest limit on this process's cgroup and those above it, in cores."""
     quota = math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         mount = root / "sys/fs/cgroup" / controllers
         for folder in (mount / part for part in _lineage(group)):
-            version_1 = (
-                f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            )
-            match (_read(folder / "cpu.max") or version_1).split():
+            version_1 = f"{read(folder / 'cpu.cfs_quota_us')} {read(folder / 'cpu.cfs_period_us')}"
+            match (read(folder / "cpu.max") or version_1).split():
                 case [limit, period] if limit.isdigit():
                     quota = min(quota, int(limit) / int(period))
     return quota
@@ -37,7 +35,7 @@ def _lineage(group: str) -> list[Path]:
     return [path, *path.parents]
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:

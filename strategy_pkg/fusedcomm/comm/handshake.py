@@ -5,6 +5,7 @@ lives in no file system. It serves only peers of the same user who present a ran
 are separated by exchanges, so no socket call ever blocks, and all ranks learn of any failure.
 """
 
+import errno
 import os
 import secrets
 import socket
@@ -18,6 +19,13 @@ from fusedcomm._core import CommError, Segment, name_ranks
 T = TypeVar("T")
 Exchange = Callable[[Any], list[Any]]  # an allgather of values that JSON can hold
 
+# Another transport would run short of the same things.
+_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
+
+
+class CannotShare(CommError):
+    """Some ranks are not able or not allowed to share memory. All ranks raise it together."""
+
 
 def share_segment(
     exchange: Exchange,
@@ -25,38 +33,50 @@ def share_segment(
     job_ranks: Sequence[int],
     part_bytes: int,
     attach: Callable[[Segment], T],
+    members: Sequence[int] | None = None,
 ) -> T:
-    """Returns what `attach` made of the segment, once that has succeeded on every rank."""
+    """Returns what `attach` made of the segment, once that has succeeded on every rank.
+
+    If the exchange spans hosts, `members` are the ranks of this one, and each host gets a segment.
+    """
+    members = members or range(len(job_ranks))
 
     def step(action: Callable[[], Any]) -> list[Any]:
         try:
-            outcome = [action(), None]
-        except (OSError, CommError) as error:
-            outcome = [None, str(error)]
-        values, errors = zip(*exchange(outcome), strict=True)
-        if first := next(filter(None, errors), None):
+            outcome = [action(), None, False]
+        except OSError as error:
+            outcome = [None, error.strerror or str(error), error.errno in _SHORTAGES]
+        except CommError as error:
+            outcome = [None, str(error), False]
+        values, errors, shortages = zip(*exchange(outcome), strict=True)
+        if any(errors):
+            first = errors[shortages.index(True)] if any(shortages) else next(filter(None, errors))
             failed = [job_ranks[r] for r, error in enumerate(errors) if error == first]
-            raise CommError(f"Shared memory could not be set up on {name_ranks(failed)}: {first}.")
+            kind = CommError if any(shortages) else CannotShare
+            raise kind(f"Shared memory could not be set up on {name_ranks(failed)}: {first}.")
         return list(values)
 
     attached: list[T] = []
     with ExitStack() as cleanup:
-        side = (_Giver if rank == 0 else _Taker)(cleanup, len(job_ranks), part_bytes)
-        invitation = step(side.invite)[0]
+        role = _Side if len(members) == 1 else _Giver if rank == members[0] else _Taker
+        side = role(cleanup, members.index(rank), len(members), part_bytes)
+        invitation = step(side.invite)[members[0]]
         step(lambda: side.connect(*invitation))
         step(side.give)
-        step(lambda: attached.append(attach(Segment(side.take(), rank, side.size, part_bytes))))
+        step(lambda: attached.append(attach(side.take())))
     return attached[0]
 
 
 class _Side:
-    def __init__(self, cleanup: ExitStack, size: int, part_bytes: int) -> None:
-        self.size = size
+    """As it stands, a rank that is alone on its host, and needs only ordinary memory."""
+
+    def __init__(self, cleanup: ExitStack, rank: int, size: int, part_bytes: int) -> None:
+        self._rank, self._size = rank, size
         self._cleanup = cleanup
         self._part_bytes = part_bytes
 
-    def invite(self) -> list[str] | None:
-        return None
+    def invite(self) -> list[str]:
+        return ["", ""]
 
     def connect(self, name: str, token: str) -> None:
         pass
@@ -64,8 +84,11 @@ class _Side:
     def give(self) -> None:
         pass
 
-    def take(self) -> int:
-        raise NotImplementedError
+    def take(self) -> Segment:
+        return Segment.within_process(1, self._part_bytes)[0]
+
+    def _map(self, descriptor: int) -> Segment:
+        return Segment(descriptor, self._rank, self._size, self._part_bytes)
 
     def _open_socket(self) -> socket.socket:
         opened = self._cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -75,7 +98,7 @@ class _Side:
 
 class _Giver(_Side):
     def invite(self) -> list[str]:
-        self._descriptor = Segment.create(self.size, self._part_bytes)
+        self._descriptor = Segment.create(self._size, self._part_bytes)
         self._cleanup.callback(os.close, self._descriptor)
         name, self._token = f"fusedcomm-{secrets.token_hex(16)}", secrets.token_hex(16)
         self._listener = self._open_socket()
@@ -94,8 +117,8 @@ class _Giver(_Side):
                 if _same_user(peer) and self._presents_token(peer):
                     socket.send_fds(peer, [b"segment"], [self._descriptor])
 
-    def take(self) -> int:
-        return self._descriptor
+    def take(self) -> Segment:
+        return self._map(self._descriptor)
 
     def _presents_token(self, peer: socket.socket) -> bool:
         peer.setblocking(False)
@@ -111,17 +134,17 @@ class _Taker(_Side):
         try:
             self._giver.connect("\0" + name)
         except ConnectionRefusedError:
-            raise CommError("the group's first rank is on another host or network") from None
+            raise CommError("the host's first rank cannot be reached") from None
         if not _same_user(self._giver):
-            raise CommError("the group's first rank runs as another user")
+            raise CommError("the host's first rank runs as another user")
         self._giver.send(token.encode())
 
-    def take(self) -> int:
+    def take(self) -> Segment:
         _, descriptors, _, _ = socket.recv_fds(self._giver, 64, 1)
         if not descriptors:
-            raise CommError("no file descriptor arrived; the process may have too many open files")
+            raise OSError(errno.EMFILE, "no file descriptor arrived: Too many open files")
         self._cleanup.callback(os.close, descriptors[0])
-        return descriptors[0]
+        return self._map(descriptors[0])
 
 
 def _same_user(peer: socket.socket) -> bool:

@@ -1,8 +1,6 @@
 """The ranks of one host, over shared memory."""
 
-import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,28 +12,34 @@ from fusedcomm import _core
 from fusedcomm.comm.communicator import DONE, Communicator, Handle, Op, Tensors
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.comm.handshake import Exchange, share_segment
-from fusedcomm.comm.native import Borrowed, kernels
+from fusedcomm.comm.native import Borrowed, View, describe, kernels
+from fusedcomm.comm.pending import InFlight, Pending, PendingMessage
 
 
 class HostCommunicator(Communicator):
     def __init__(
-        self, exchange: Exchange, rank: int, job_ranks: Sequence[int], timeout: float, cores: float
+        self,
+        exchange: Exchange,
+        rank: int,
+        job_ranks: Sequence[int],
+        timeout: float,
+        own_core: bool,
+        members: Sequence[int] | None = None,
     ) -> None:
-        self.rank, self.size = rank, len(job_ranks)
-        self.job_ranks, self.timeout = job_ranks, timeout
-        self._cores = cores
+        """If the exchange spans hosts, this joins `members`, which are the ranks of this one."""
+        members = members or range(len(job_ranks))
+        self.rank, self.size = members.index(rank), len(members)
+        self.job_ranks, self.timeout = [job_ranks[member] for member in members], timeout
+        self._own_core = own_core
         self._endpoint = share_segment(
             exchange,
             rank,
             job_ranks,
             _core.CHANNEL_PART_BYTES,
-            lambda segment: _core.Endpoint(
-                segment, job_ranks, timeout, cores >= self.size, kernels()
-            ),
+            lambda segment: _core.Endpoint(segment, self.job_ranks, timeout, own_core, kernels()),
+            members,
         )
-        # A caller may drop a handle and its tensors while the core is still using them.
-        self._in_flight: deque[tuple[int, Borrowed]] = deque()
-        self._lock = threading.RLock()
+        self._in_flight = InFlight()
         self._close = weakref.finalize(self, _close, self._endpoint, self._in_flight)
 
     def allreduce(
@@ -120,9 +124,25 @@ class HostCommunicator(Communicator):
     def barrier(self, label: str = "", blocking: bool = True) -> Handle:
         return self._start("barrier", Borrowed(), lambda: self._endpoint.barrier(label, blocking))
 
+    def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
+        held = Borrowed()
+        try:
+            self.require_rank("destination", peer)
+            ticket = self._endpoint.send(held.views([tensor], False)[0], self.job_ranks[peer], tag)
+        except ValueError as error:
+            raise self.refusal("send", error) from None
+        return self._keep_message(ticket, held, self.job_ranks)
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int = 0) -> Handle:
+        try:
+            sources = [self.job_ranks[source] for source in self.sources(peer)]
+        except ValueError as error:
+            raise self.refusal("recv", error) from None
+        return self.receive(tensor, sources, tag, self.job_ranks)
+
     def new_channel(self) -> Communicator:
         exchange = partial(allgather_object, self, label="making a channel")
-        return HostCommunicator(exchange, self.rank, self.job_ranks, self.timeout, self._cores)
+        return HostCommunicator(exchange, self.rank, self.job_ranks, self.timeout, self._own_core)
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu" or numel == 0:
@@ -136,9 +156,12 @@ class HostCommunicator(Communicator):
     def absent_ranks(self) -> list[int]:
         return self._endpoint.absent_ranks()
 
+    def dead_ranks(self) -> list[int]:
+        return self._endpoint.dead_ranks()
+
     def drain(self) -> None:
-        if self._in_flight:
-            self._endpoint.wait(max(ticket for ticket, _ in self._in_flight.copy()), None)
+        for pending in self._in_flight.collectives.copy():
+            pending.wait()
 
     def abort(self, reason: str) -> None:
         self._endpoint.fail(reason)
@@ -150,42 +173,65 @@ class HostCommunicator(Communicator):
     def describe(self) -> str:
         return f"shared memory, {kernels().name} kernels"
 
+    # For the communicator that spans hosts, of which this one is a part.
+
+    def receive(
+        self, tensor: Tensor, sources: list[int], tag: int, job_ranks: Sequence[int]
+    ) -> Handle:
+        """`sources` are job ranks of any host. The handle's source is an index in `job_ranks`."""
+        held = Borrowed()
+        try:
+            ticket = self._endpoint.receive(held.views([tensor], True)[0], sources, tag)
+        except ValueError as error:
+            raise self.refusal("recv", error) from None
+        return self._keep_message(ticket, held, job_ranks)
+
+    def deliver(self, message: View, source: int, tag: int) -> None:
+        self._endpoint.deliver(message, source, tag)
+
+    def require_reducible(self, tensors: Tensors, op: Op) -> None:
+        self._endpoint.require_reducible(describe(tensors), _core.OPS[op])
+
+    def speak_for(self, call: str) -> None:
+        self._endpoint.speak_for(call)
+
+    def describe_departures(self, call: str) -> str:
+        return self._endpoint.describe_departures(call)
+
+    def throw_if_failed(self) -> None:
+        self._endpoint.throw_if_failed()
+
+    def failure(self) -> str:
+        try:
+            self.throw_if_failed()
+        except _core.CommError as error:
+            return str(error)
+        return ""
+
     def _start(self, name: str, held: Borrowed, call: Callable[[], int]) -> Handle:
         try:
             ticket = call()
         except ValueError as error:
-            raise ValueError(f"{name} on rank {self.job_ranks[self.rank]}: {error}.") from None
+            raise self.refusal(name, error) from None
+        in_flight = self._in_flight
         if ticket:
-            self._in_flight.append((ticket, held))
-            self._release_finished()
-            return _Pending(self, ticket, held)
+            pending = Pending(self, self._endpoint, in_flight, ticket, held)
+            in_flight.collectives.append(pending)
+            in_flight.settle()
+            return pending
         if held.copies:
             held.write_back()
-        if self._in_flight:
-            self._release_finished()
+        if in_flight.collectives:
+            in_flight.settle()
         return DONE
 
-    def _release_finished(self) -> None:
-        with self._lock:
-            while self._in_flight and self._endpoint.finished(self._in_flight[0][0]):
-                self._in_flight.popleft()
-
-
-class _Pending(Handle):
-    def __init__(self, owner: HostCommunicator, ticket: int, held: Borrowed) -> None:
-        self._owner, self._endpoint = owner, owner._endpoint
-        self._ticket, self._held = ticket, held
-
-    def wait(self, timeout: float | None = None) -> bool:
-        if not self._endpoint.wait(self._ticket, timeout):
-            return False
-        if self._held.copies:
-            self._held.write_back()
-        self._owner._release_finished()
-        return True
-
-    def finished(self) -> bool:
-        return self._endpoint.finished(self._ticket)
+    def _keep_message(
+        self, ticket: _core.Transfer, held: Borrowed, job_ranks: Sequence[int]
+    ) -> Handle:
+        pending = PendingMessage(self, self._endpoint, self._in_flight, ticket, held)
+        pending.job_ranks = job_ranks
+        self._in_flight.messages.add(pending)
+        return pending
 
 
 class _Closed:
@@ -201,6 +247,6 @@ class _Closed:
         raise _core.CommError(f"Rank {self._job_rank} has closed this group.")
 
 
-def _close(endpoint: _core.Endpoint, in_flight: deque[tuple[int, Borrowed]]) -> None:
+def _close(endpoint: _core.Endpoint, in_flight: InFlight) -> None:
     endpoint.close()
     in_flight.clear()

@@ -34,6 +34,14 @@ def addressable(tensor: Tensor) -> bool:
     )
 
 
+def describe(tensors: Sequence[Tensor]) -> list[View]:
+    """For tensors that are addressable, and that something else keeps alive."""
+    return [
+        (t.data_ptr(), DTYPE_CODES[t.dtype], t.shape, () if t.is_contiguous() else t.stride())
+        for t in tensors
+    ]
+
+
 class Borrowed(list[Tensor]):
     """The tensors of one call, kept alive while the core holds their addresses.
 
@@ -51,6 +59,10 @@ class Borrowed(list[Tensor]):
             strides = () if tensor.is_contiguous() else tensor.stride()
             views.append((tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape, strides))
         return views
+
+    def on_host(self, tensors: Sequence[Tensor], written: bool) -> list[Tensor]:
+        """The tensors that `views` would describe."""
+        return [t.detach() if addressable(t) else self._host_copy(t, written) for t in tensors]
 
     def _host_copy(self, tensor: Tensor, written: bool) -> Tensor:
         if tensor.layout is not torch.strided or tensor.dtype not in DTYPE_CODES or tensor.is_meta:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from fusedcomm._core import CommError, name_ranks
+from fusedcomm._core import CommError, describe_death, name_ranks
+from fusedcomm.comm.places import Process, this_process
 
 T = TypeVar("T")
 
@@ -19,10 +20,17 @@ class StoreExchange:
     A store may hold the keys of an earlier group of the same name, after a restart or a second
     `init_process_group`. So rank 0 makes up a session name under which the others write, and each
     accepts only a list that holds its own random mark.
+
+    Each rank also lists its process in the session, so that those on its machine notice its death.
     """
 
     def __init__(
-        self, store: dist.Store, rank: int, job_ranks: Sequence[int], timeout: float
+        self,
+        store: dist.Store,
+        rank: int,
+        job_ranks: Sequence[int],
+        timeout: float,
+        dead_ranks: Callable[[], list[int]] = list,
     ) -> None:
         self._store = dist.PrefixStore("fusedcomm", store)
         self._rank = rank
@@ -31,20 +39,38 @@ class StoreExchange:
         self._mark = secrets.token_hex(8)
         self._session = self._mark if rank == 0 else ""
         self._step = 0
-        if rank == 0:
-            self._store.set("session", self._session)
+        self._dead_ranks = dead_ranks
+        self._neighbours: list[tuple[int, Process]] = []
+        self._seen_alive: set[Process] = set()
 
     def __call__(self, value: Any) -> list[Any]:
         self._step += 1
         entry = json.dumps([self._mark, value])
-        entries = self._lead(entry) if self._rank == 0 else self._follow(entry)
+        try:
+            entries = self._lead(entry) if self._rank == 0 else self._follow(entry)
+            if self._step == 1:
+                self._read_processes()
+        except dist.DistError as error:
+            gone = (
+                f"the store is gone ({str(error).splitlines()[0]}). Rank 0 of the job serves it, "
+                "unless the launcher does; look in its output for the cause."
+            )
+            raise self._failure(describe_death(dead) if (dead := self._dead()) else gone) from None
         return [json.loads(entry)[1] for entry in entries]
 
     def _key(self, owner: int | str) -> str:
         return f"{self._session}/{self._step}/{owner}"
 
+    def _post(self, entry: str) -> None:
+        if self._step == 1:
+            line = json.dumps([self._rank, *this_process()]) + "\n"
+            self._store.append(f"{self._session}/processes", line)  # type: ignore[attr-defined]
+        self._store.set(self._key(self._rank), entry)
+
     def _lead(self, entry: str) -> list[str]:
-        self._store.set(self._key(0), entry)
+        self._post(entry)
+        if self._step == 1:
+            self._store.set("session", self._session)
         keys = [self._key(rank) for rank in range(len(self._job_ranks))]
         self._poll(lambda: self._store.check(keys) or None)
         entries = [raw.decode() for raw in self._store.multi_get(keys)]
@@ -59,7 +85,7 @@ class StoreExchange:
             if self._step == 1 and self._store.check(["session"]):
                 self._session = self._store.get("session").decode()
             if posted_in != self._session:
-                self._store.set(self._key(self._rank), entry)
+                self._post(entry)
                 posted_in = self._session
             if not self._store.check([self._key("all")]):
                 return None
@@ -71,8 +97,16 @@ class StoreExchange:
     def _poll(self, attempt: Callable[[], T | None]) -> T:
         """A store's own wait neither answers Ctrl-C nor says who is missing."""
         start = time.monotonic()
+        next_look = 0.02
         while (result := attempt()) is None:
             waited = time.monotonic() - start
+            if waited > next_look:
+                next_look = waited + 0.2
+                if self._step == 1:
+                    self._read_processes()
+                # Try again: a peer may have done its part and only then ended.
+                if (dead := self._dead()) and attempt() is None:
+                    raise self._failure(describe_death(dead))
             if waited > self._timeout:
                 raise CommError(
                     f"Rank {self._job_ranks[self._rank]} waited {self._timeout:g} s for "
@@ -81,6 +115,26 @@ class StoreExchange:
                 )
             time.sleep(min(0.02, 0.0002 + waited / 10))
         return result
+
+    def _read_processes(self) -> None:
+        key = f"{self._session}/processes"
+        lines = self._store.get(key).splitlines() if self._store.check([key]) else []
+        listed = [(rank, Process(*fields)) for rank, *fields in map(json.loads, lines)]
+        self._neighbours = [(rank, process) for rank, process in listed if process.visible()]
+
+    def _dead(self) -> list[int]:
+        dead = set(self._dead_ranks()).intersection(self._job_ranks)
+        alive = {process for _, process in self._neighbours if process.alive()}
+        self._seen_alive |= alive
+        # The processes of an earlier group's session have every right to be gone.
+        current = self._step > 1 or self._rank == 0
+        for rank, process in self._neighbours:
+            if process not in alive and (current or process in self._seen_alive):
+                dead.add(self._job_ranks[rank])
+        return sorted(dead)
+
+    def _failure(self, reason: str) -> CommError:
+        return CommError(f"Start-up cannot finish on rank {self._job_ranks[self._rank]}: {reason}")
 
     def _missing(self) -> list[int]:
         missing = [r for r in range(len(self._job_ranks)) if not self._store.check([self._key(r)])]

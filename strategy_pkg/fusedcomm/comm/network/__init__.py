@@ -1,0 +1,1 @@
+"""Several hosts: shared memory within each, and gloo between them."""

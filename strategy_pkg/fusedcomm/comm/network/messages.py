@@ -1,0 +1,145 @@
+"""Sends and receives among the ranks of several hosts.
+
+The native mailbox matches every receive, so that one can take a message from any host. Messages
+from other hosts are fetched into it, by a thread for each sender, and only while some receive wants
+that sender. On the wire a message is an envelope and then its bytes.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fusedcomm._core import CommError
+from fusedcomm.comm.communicator import Handle
+from fusedcomm.comm.host import HostCommunicator
+from fusedcomm.comm.native import DTYPE_CODES
+from fusedcomm.comm.network.task import Task
+from fusedcomm.comm.network.watchdog import Watchdog
+from fusedcomm.comm.network.wire import Lane, LinkLost, Wire
+from fusedcomm.comm.worker import Unfinished, Worker
+
+
+class _Route:
+    """To and from one rank of another host."""
+
+    def __init__(self) -> None:
+        self.sender = Worker("fusedcomm-send")
+        self.fetcher = Worker("fusedcomm-recv")
+        self.named = Unfinished()  # receives from this rank alone
+        self.shared = Unfinished()  # receives from any rank
+
+
+class Messages:
+    def __init__(
+        self,
+        host: HostCommunicator,
+        wire: Wire,
+        watchdog: Watchdog,
+        job_ranks: Sequence[int],
+        timeout: float,
+    ) -> None:
+        self._host, self._wire, self._watchdog = host, wire, watchdog
+        self._job_ranks, self._timeout = job_ranks, timeout
+        self._routes: defaultdict[int, _Route] = defaultdict(_Route)
+        self._lock = threading.Lock()
+        self.sends = Unfinished()
+
+    def send(self, tensor: Tensor, peer: int, tag: int, start: Callable[..., Task]) -> Handle:
+        """`start(worker, job)` runs a job as the group runs its others."""
+        self._watchdog.note("send")
+        if self._is_local(peer):
+            local = self._host.job_ranks.index(self._job_ranks[peer])
+            return self._timed("send", self._host.send(tensor, local, tag), [peer])
+        task = start(self._route(peer).sender, partial(self._send, tensor, peer, tag))
+        self.sends.add(task)
+        return self._timed("send", task, [peer])
+
+    def receive(self, tensor: Tensor, peers: list[int], tag: int) -> Handle:
+        self._watchdog.note("recv")
+        sources = [self._job_ranks[peer] for peer in peers]
+        handle = self._host.receive(tensor, sources, tag, self._job_ranks)
+        for peer in peers:
+            if not self._is_local(peer):
+                route = self._route(peer)
+                (route.named if len(peers) == 1 else route.shared).add(handle)
+                if not route.fetcher.backlog():
+                    route.fetcher.submit(partial(self._fetch, route, peer))
+        return self._timed("recv", handle, peers)
+
+    def close(self) -> None:
+        """Call after cutting the wire."""
+        while self._routes:
+            route = self._routes.popitem()[1]
+            route.sender.close()
+            route.fetcher.close()
+
+    def _is_local(self, peer: int) -> bool:
+        return self._job_ranks[peer] in self._host.job_ranks
+
+    def _route(self, peer: int) -> _Route:
+        with self._lock:
+            return self._routes[peer]
+
+    def _timed(self, call: str, handle: Handle, peers: list[int]) -> Handle:
+        return _Timed(call, handle, peers, self._watchdog, self._timeout)
+
+    def _send(self, tensor: Tensor, peer: int, tag: int) -> None:
+        with self._watchdog.guard("send"):
+            fields = [tag, DTYPE_CODES[tensor.dtype], tensor.numel(), tensor.nbytes]
+            parts = [torch.tensor(fields, device="cpu"), tensor.contiguous()]
+            for posted in [self._wire.send(peer, p, Lane.MESSAGES) for p in parts if p.numel()]:
+                posted.wait()
+
+    def _fetch(self, route: _Route, peer: int) -> None:
+        try:
+            with self._watchdog.guard("recv"):
+                try:
+                    while route.named or route.shared:
+                        self._fetch_one(peer)
+                except LinkLost:
+                    if route.named or (route.shared and not self._watchdog.has_left(peer)):
+                        raise
+        except CommError:
+            pass  # the receives report it
+
+    def _fetch_one(self, peer: int) -> None:
+        envelope = torch.empty(4, dtype=torch.int64, device="cpu")
+        self._wire.receive(peer, envelope, Lane.MESSAGES).wait()
+        tag, dtype_code, numel, size = envelope.tolist()
+        body = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if size:
+            self._wire.receive(peer, body, Lane.MESSAGES).wait()
+        self._host.deliver((body.data_ptr(), dtype_code, (numel,), ()), self._job_ranks[peer], tag)
+
+
+class _Timed(Handle):
+    """Holds a wait to the group's timeout, and asks the peers where they are if it runs out."""
+
+    def __init__(
+        self, call: str, handle: Handle, peers: list[int], watchdog: Watchdog, timeout: float
+    ) -> None:
+        self._call, self._handle, self._peers = call, handle, peers
+        self._watchdog, self._timeout = watchdog, timeout
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            if timeout is not None or self._handle.wait(self._timeout):
+                return self._handle.wait(timeout)
+            self._watchdog.fail(self.explain_delay(self._timeout))
+            return self._handle.wait()
+        except CommError as error:
+            self._watchdog.fail(str(error))
+            raise
+
+    def finished(self) -> bool:
+        return self._handle.finished()
+
+    def source(self) -> int:
+        return self._handle.source()
+
+    def explain_delay(self, seconds: float) -> str:
+        return self._watchdog.explain_delay(self._call, seconds, self._peers)

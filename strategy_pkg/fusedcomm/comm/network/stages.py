@@ -1,0 +1,126 @@
+"""The collectives across hosts, once all ranks are known to make the same call.
+
+On every host, each rank of the group has a carrier: the rank itself on its own host, and elsewhere
+one of that host's ranks, dealt out in turn. All that a host has for a rank, or needs from it, goes
+through the carrier. So it crosses the network once, and a host's ranks share the work.
+
+Each collective ends with a step in shared memory, which the watchdog relies on.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from fusedcomm.comm.communicator import Communicator, Op, Tensors
+from fusedcomm.comm.network.parcel import (
+    Arithmetic,
+    Parcel,
+    count,
+    dtypes_of,
+    of_dtype,
+    parcels,
+    shaped_like,
+)
+from fusedcomm.comm.network.wire import Wire
+
+# Each rank's share of one step of an allreduce, which bounds the scratch memory.
+_SHARD_BYTES = 2 * 2**20
+
+
+class Stages:
+    def __init__(self, host: Communicator, wire: Wire, rank: int, hosts: list[list[int]]) -> None:
+        self._host, self._wire, self._rank, self._hosts = host, wire, rank, hosts
+        self._host_sizes = [len(members) for members in hosts]
+        self._members = next(members for members in hosts if rank in members)
+        ranks = [rank for members in hosts for rank in members]
+        turn = {rank: position for position, rank in enumerate(ranks)}
+
+        def carrier(of: int, members: list[int]) -> int:
+            return of if of in members else members[turn[of] % len(members)]
+
+        self._size = len(ranks)
+        self._remote = [other for other in ranks if other not in self._members]
+        # This rank's carrier on each host, and whom each rank of this host carries.
+        self._carriers = [carrier(rank, members) for members in hosts]
+        self._loads = [[r for r in ranks if carrier(r, self._members) == m] for m in self._members]
+        self._load = self._loads[host.rank]
+
+    def allreduce(self, tensors: Tensors, op: Op) -> None:
+        for parcel in parcels(tensors):
+            flat = parcel.pack()
+            for chunk in flat.split(self._size * _SHARD_BYTES // flat.itemsize):
+                shards = [[shard] for shard in chunk.tensor_split(self._size)]
+                self._reduce_scatter(shards[self._rank], shards, op, flat.dtype)
+                self.allgather(shards, shards[self._rank])
+            parcel.unpack()
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], op: Op) -> None:
+        for dtype in dtypes_of(tensor for part in inputs for tensor in part):
+            by_rank = [of_dtype(part, dtype) for part in inputs]
+            self._reduce_scatter(of_dtype(outputs, dtype), by_rank, op, dtype)
+        self._host.barrier()
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors) -> None:
+        mine = [parcel.pack() for parcel in parcels(inputs)]
+        arriving = [(r, p) for r in self._load if r != self._rank for p in parcels(outputs[r])]
+        self._exchange([(c, t) for c in self._carriers if c != self._rank for t in mine], arriving)
+        self._host.allgather(
+            [[tensor for rank in load for tensor in outputs[rank]] for load in self._loads],
+            [t for rank in self._load for t in (inputs if rank == self._rank else outputs[rank])],
+        )
+
+    def broadcast(self, tensors: Tensors, root: int) -> None:
+        """Among one rank of each host, those that have the data double in every step."""
+        relays = [root, *(members[0] for members in self._hosts if root not in members)]
+        if self._rank in relays:
+            position, whole = relays.index(self._rank), parcels(tensors)
+            step = 1 << position.bit_length()
+            if position:
+                self._exchange([], [(relays[position - step // 2], parcel) for parcel in whole])
+            flats = [parcel.flat if position else parcel.pack() for parcel in whole]
+            while position + step < len(relays):
+                self._exchange([(relays[position + step], flat) for flat in flats], [])
+                step *= 2
+        relay = next(rank for rank in relays if rank in self._members)
+        self._host.broadcast(tensors, self._members.index(relay))
+
+    def alltoall(self, outputs: Sequence[Tensors], inputs: Sequence[Tensors]) -> None:
+        """No two ranks need the same data, so each pair deals directly."""
+        # An output may be an input too, and must not be overwritten while gloo is sending it.
+        written = {t.untyped_storage().data_ptr() for r in self._remote for t in outputs[r]}
+        sends = [(rank, parcel.pack()) for rank in self._remote for parcel in parcels(inputs[rank])]
+        self._exchange(
+            [(r, t.clone() if t.untyped_storage().data_ptr() in written else t) for r, t in sends],
+            [(rank, parcel) for rank in self._remote for parcel in parcels(outputs[rank])],
+        )
+        self._host.alltoall([outputs[r] for r in self._members], [inputs[r] for r in self._members])
+
+    def _reduce_scatter(
+        self, outputs: Tensors, inputs: Sequence[Tensors], op: Op, dtype: torch.dtype
+    ) -> None:
+        arithmetic = Arithmetic(op, dtype, self._host_sizes)
+        wide = arithmetic.partial_dtype
+
+        def room_for(rank: int) -> torch.Tensor:
+            return torch.empty(count(inputs[rank]), dtype=wide, device="cpu")
+
+        leaving = {rank: room_for(rank) for rank in self._load}
+        self._host.reduce_scatter(
+            [part for rank, flat in leaving.items() for part in shaped_like(flat, inputs[rank])],
+            [[t.to(wide) for rank in load for t in inputs[rank]] for load in self._loads],
+            arithmetic.host_op,
+        )
+        own = leaving.pop(self._rank)
+        partials = {c: own if c == self._rank else room_for(self._rank) for c in self._carriers}
+        self._wire.exchange(leaving.items(), [p for p in partials.items() if p[0] != self._rank])
+        direct = wide == dtype and len(outputs) == 1 and outputs[0].is_contiguous()
+        result = Parcel(outputs, wide, None if direct else own)
+        arithmetic.fold(list(partials.values()), result.flat)
+        result.unpack()
+
+    def _exchange(
+        self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, Parcel]]
+    ) -> None:
+        self._wire.exchange(sends, [(peer, parcel.flat) for peer, parcel in receives])
+        for _, parcel in receives:
+            parcel.unpack()

@@ -1,0 +1,201 @@
+"""Turns a fault on any host into an error on every rank.
+
+The host's channel holds a rank's one reason for failure, and ends waits in shared memory. This
+thread does the rest: it keeps the time, watches the host's other ranks while gloo is waiting, and
+on a failure tells every peer why and cuts the wire. A rank's last notice is its farewell: how
+many collectives it has entered, and the reason, unless it leaves in good order.
+"""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+from fusedcomm import _core
+from fusedcomm._core import CommError, name_ranks
+from fusedcomm.comm.host import HostCommunicator
+from fusedcomm.comm.network.notices import Notices
+from fusedcomm.comm.network.roll_call import RollCall
+from fusedcomm.comm.network.wire import Lane, LinkLost, Wire
+
+INTERVAL = 0.05
+_ANSWER_SECONDS = 0.5  # how long a live peer may take to answer, or its farewell to arrive
+
+
+@dataclass
+class Running:
+    number: int
+    call: str
+    assembled: bool = False  # whether all ranks are known to have entered it
+    waited: float = 0
+    asked_at: float = 0
+
+
+class Watchdog:
+    def __init__(
+        self,
+        host: HostCommunicator,
+        wire: Wire,
+        rank: int,
+        job_ranks: Sequence[int],
+        timeout: float,
+    ) -> None:
+        self._left: dict[int, int] = {}  # ranks, and how many collectives they had entered
+        self._host, self._wire, self._timeout = host, wire, timeout
+        self._job_ranks, self._job_rank = job_ranks, job_ranks[rank]
+        self._farewells = Notices(wire, Lane.FAREWELLS, 2048)
+        self._roll = RollCall(wire, job_ranks)
+        self._running: Running | None = None
+        self._lock = threading.RLock()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="fusedcomm-watchdog", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def collective(self, name: str, label: str) -> Iterator[Running]:
+        outer = self._running  # Adasum is made of other collectives
+        self._roll.number += 1
+        self._roll.last_call = f"{name} #{self._roll.number}"
+        running = Running(
+            self._roll.number, self._roll.last_call + (f" ({label})" if label else "")
+        )
+        with self.guard(running.call):
+            self._host.speak_for(running.call)
+            self._running = running
+            try:
+                yield running
+            finally:
+                self._running = outer
+
+    @contextmanager
+    def guard(self, call: str) -> Iterator[None]:
+        """Any exception fails the group, and comes out as its first reason."""
+        try:
+            self._host.throw_if_failed()
+            yield
+            return
+        except LinkLost as error:
+            reason = self._explain_loss(call, error.peer)
+        except CommError as error:
+            reason = str(error)
+        except Exception as error:
+            reason = f"{call} failed on rank {self._job_rank}: {error!r}"
+        self.fail(reason)
+        self._host.throw_if_failed()
+
+    def note(self, call: str) -> None:
+        """For a call outside the order of collectives."""
+        self._roll.last_call = call
+
+    def fail(self, reason: str) -> None:
+        """Returns when the peers have been told, so the process may exit."""
+        self._host.abort(reason)
+        self._end()
+
+    def absent_ranks(self) -> list[int]:
+        running = self._running
+        if running is None or running.assembled or running.waited < _ANSWER_SECONDS:
+            return []
+        return self._roll.behind(self._wire.peers)
+
+    def explain_delay(self, call: str, seconds: float, peers: Sequence[int] | None = None) -> str:
+        """Asks `peers` where they are. By default it asks all, about the running collective."""
+        asked = set(self._wire.peers).intersection(self._wire.peers if peers is None else peers)
+        with self._lock:
+            self._roll.ask(asked)
+            for _ in self._briefly():
+                self._listen()
+                if not asked & self._roll.unanswered:
+                    break
+            if peers is None:
+                asked = {*self._roll.behind(asked), *self._roll.unanswered}
+            history = self._roll.history(sorted(asked))
+        absent = [self._job_ranks[peer] for peer in asked]
+        return _core.describe_absence(call, self._job_rank, seconds, absent, history)
+
+    def has_left(self, peer: int) -> bool:
+        """Whether a peer whose connection has closed left in good order."""
+        for _ in self._briefly():
+            self._listen()
+            if peer in self._left:
+                return True
+        return False
+
+    def close(self) -> None:
+        self._end()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=5)
+
+    def _watch(self) -> None:
+        looked = time.monotonic()
+        while not self._ended.wait(INTERVAL):
+            # A job that was suspended as a whole has not been waiting for anyone.
+            elapsed, looked = min(1, time.monotonic() - looked), time.monotonic()
+            self._listen()
+            if running := self._running:
+                self._attend(running, elapsed)
+            if self._host.failure():
+                self._end()
+
+    def _attend(self, running: Running, elapsed: float) -> None:
+        # Every collective ends with a step in shared memory. So a rank of this host that had gone
+        # before this one was seen waiting for the network has not finished it.
+        departures = self._host.describe_departures(running.call)
+        if departures and self._wire.carrying:
+            self._host.abort(departures)
+        if gone := [peer for peer, last in self._left.copy().items() if last < running.number]:
+            self._host.abort(self._describe_exit(running.call, gone))
+        running.waited += elapsed
+        if running.waited >= self._timeout + INTERVAL:
+            reason = self.explain_delay(running.call, self._timeout)
+            if self._running is running:
+                self._host.abort(reason)
+        elif not running.assembled and running.waited >= 1.25 * running.asked_at + 0.2:
+            running.asked_at = running.waited
+            with self._lock:
+                self._roll.ask(self._roll.behind(self._wire.peers))
+
+    def _listen(self) -> None:
+        with self._lock:
+            if self._ended.is_set():
+                return
+            self._roll.listen()
+            for peer, farewell in self._farewells.collect().items():
+                number, _, reason = farewell.partition(" ")
+                if reason:
+                    self._host.abort(reason)
+                else:
+                    self._left[peer] = int(number)
+
+    def _briefly(self) -> Iterator[None]:
+        end = time.monotonic() + _ANSWER_SECONDS
+        while not self._host.failure() and time.monotonic() < end:
+            yield
+            time.sleep(INTERVAL / 10)
+
+    def _explain_loss(self, call: str, peer: int) -> str:
+        if self.has_left(peer):
+            return self._describe_exit(call, [peer])
+        return (
+            f"{call} cannot finish on rank {self._job_rank}: the connection to "
+            f"{name_ranks([self._job_ranks[peer]])} broke. Look in its output for why it died, "
+            "and if it did not, check the network."
+        )
+
+    def _describe_exit(self, call: str, peers: list[int]) -> str:
+        gone = _core.describe_exit([self._job_ranks[peer] for peer in peers])
+        return f"{call} cannot finish on rank {self._job_rank}: {gone}"
+
+    def _end(self) -> None:
+        with self._lock:
+            if self._ended.is_set():
+                return
+            self._ended.set()
+            for peer in self._wire.peers:
+                self._farewells.send(peer, f"{self._roll.number} {self._host.failure()}")
+            self._farewells.flush(timedelta(seconds=_ANSWER_SECONDS))
+            self._wire.cut()
+            self._farewells.close()
+            self._roll.close()

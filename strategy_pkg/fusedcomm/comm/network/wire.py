@@ -1,0 +1,92 @@
+"""Every use of gloo: it carries bytes from one rank to another, and nothing else.
+
+Its collectives are not used, because they lack dtypes and ops, end the process when sizes differ,
+and cannot say which peer they are waiting for.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# The watchdog keeps the time. A wait that ran out in gloo would close every connection.
+_FOREVER = timedelta(days=3650)
+# gloo picks among the network interfaces by a tag's remainder, and `cut` reaches only one of them.
+_TAG_STEP = 5040
+
+Posts = Iterable[tuple[int, Tensor]]  # peers, each with a contiguous tensor
+
+
+class Lane(IntEnum):
+    """Between two ranks, each lane delivers in order."""
+
+    COLLECTIVES = 0
+    MESSAGES = 1
+    QUESTIONS = 2
+    ANSWERS = 3
+    FAREWELLS = 4
+    UNUSED = 5
+
+
+class LinkLost(Exception):
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+
+
+class Posted(NamedTuple):
+    """A send or receive, which must be kept until it has ended."""
+
+    peer: int
+    work: dist.Work
+
+    def wait(self, limit: timedelta = _FOREVER) -> None:
+        try:
+            self.work.wait(limit)
+        except RuntimeError:
+            raise LinkLost(self.peer) from None
+
+
+class Wire:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        """A blocking collective that connects every pair of ranks."""
+        self.peers = [peer for peer in range(size) if peer != rank]
+        self.carrying = False  # whether a collective is waiting for the network
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+
+    def send(self, peer: int, tensor: Tensor, lane: Lane) -> Posted:
+        return self._post("send", peer, tensor, lane)
+
+    def receive(self, peer: int, tensor: Tensor, lane: Lane) -> Posted:
+        """The tensor may be longer than what was sent, but never shorter."""
+        return self._post("recv", peer, tensor, lane)
+
+    def exchange(self, sends: Posts, receives: Posts) -> None:
+        """One step of a collective."""
+        self.carrying = True
+        posted = [self.receive(*post, Lane.COLLECTIVES) for post in receives if post[1].numel()]
+        posted += [self.send(*post, Lane.COLLECTIVES) for post in sends if post[1].numel()]
+        for one in posted:
+            one.wait()
+        self.carrying = False
+
+    def cut(self) -> None:
+        """Closes every connection, which ends every wait. Any thread may call it."""
+        scratch = torch.empty(1, device="cpu")
+        # gloo does that when a wait runs out on any connection that is still open.
+        for peer in self.peers:
+            with contextlib.suppress(LinkLost):
+                self.receive(peer, scratch, Lane.UNUSED).wait(timedelta(milliseconds=1))
+        self._gloo = None
+
+    def _post(self, verb: str, peer: int, tensor: Tensor, lane: Lane) -> Posted:
+        if (gloo := self._gloo) is None:
+            raise LinkLost(peer)
+        try:
+            return Posted(peer, getattr(gloo, verb)([tensor], peer, lane * _TAG_STEP))
+        except RuntimeError:
+            raise LinkLost(peer) from None

@@ -1,0 +1,78 @@
+"""A Python thread that runs jobs in order, and a keeper of handles that have not ended."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+
+from fusedcomm.comm.communicator import Handle
+
+
+class Worker:
+    """Its thread starts with the first job. Jobs must not raise."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """After `close`, the caller runs the job itself."""
+        with self._lock:
+            if not self._closed:
+                if self._thread.ident is None:
+                    self._thread.start()
+                self._jobs.put(job)
+                return
+        job()
+
+    def backlog(self) -> int:
+        return self._jobs.qsize()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def close(self) -> None:
+        """Call once whatever the remaining jobs wait for has ended."""
+        with self._lock:
+            self._closed = True
+            self._jobs.put(None)
+        if self._thread.is_alive() and not self.is_current():
+            self._thread.join(timeout=5)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # and with it the job's tensors
+
+
+class Unfinished:
+    """Holds handles until they have ended, in any order, at a constant cost for each."""
+
+    def __init__(self) -> None:
+        self._handles: deque[Handle] = deque()
+        self._lock = threading.RLock()
+
+    def add(self, handle: Handle) -> None:
+        with self._lock:
+            self._handles.append(handle)
+            # Looking at two for each one added keeps the ended ones from piling up.
+            for _ in range(min(2, len(self._handles) - 1)):
+                oldest = self._handles.popleft()
+                if not oldest.finished():
+                    self._handles.append(oldest)
+
+    def __bool__(self) -> bool:
+        with self._lock:
+            while self._handles and self._handles[0].finished():
+                self._handles.popleft()
+            return bool(self._handles)
+
+    def __iter__(self) -> Iterator[Handle]:
+        with self._lock:
+            return iter([handle for handle in self._handles if not handle.finished()])
+
+    def clear(self) -> None:
+        with self._lock:
+            self._handles.clear()
