@@ -30,6 +30,8 @@ def pools():
     def get(size, **options):
         key = size, repr(options)
         if key not in made or made[key].broken:
+            if key in made:
+                made[key].close()
             made[key] = Pool(size, **options)
         return made[key]
 

@@ -78,7 +78,9 @@ class Pool:
     def run(self, function=None, *args):
         """Calls `function(rank, *args)` on every rank, and returns the results in rank order."""
         self.start(function, *args)
+        self.broken = True  # and it stays so if the test is cut short here
         results = self.outcomes(fail_fast=True)
+        self.broken = False
         failures = [(r, got) for r, got in enumerate(results) if isinstance(got, Raised)]
         if failures:
             self.close()
