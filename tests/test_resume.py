@@ -154,7 +154,7 @@ def train(job, path, resume):
         noise = ("many workers", "logging interval", "LeafSpec", "worker processes", "set_vital")
         said = [str(w.message) for w in caught if not any(n in str(w.message) for n in noise)]
         events = model.events + [("logged", step) for step in logger.steps]
-        rest = events, model.rates, said, messages.ours()[-1:], trainer.callback_metrics
+        rest = events, model.rates, said, messages.ours()[1:2], trainer.callback_metrics
         return weights(model), model.seen, rest
 
     ranks = launch(job.size, body)

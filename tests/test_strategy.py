@@ -181,7 +181,7 @@ def test_one_line_names_the_transport_and_the_kernels():
         make_trainer(2, max_steps=1).fit(Net(), DataLoader(samples(8), 2))
         return messages.ours()
 
-    (line,), nothing = launch(2, body)
+    (line, _), nothing = launch(2, body)
     assert "2 ranks on cpu over shared memory" in line and "kernels" in line and not nothing
 
 

@@ -4,6 +4,7 @@
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from fusedcomm import _autoload
@@ -54,6 +55,8 @@ if TYPE_CHECKING:
     from fusedcomm.api.state import broadcast_object as broadcast_object
     from fusedcomm.api.state import broadcast_optimizer_state as broadcast_optimizer_state
     from fusedcomm.api.state import broadcast_parameters as broadcast_parameters
+    from fusedcomm.api.timeline import start_timeline as start_timeline
+    from fusedcomm.api.timeline import stop_timeline as stop_timeline
     from fusedcomm.api.training import DistributedOptimizer as DistributedOptimizer
     from fusedcomm.api.training import SyncBatchNorm as SyncBatchNorm
     from fusedcomm.lightning.strategy import FusedCommStrategy as FusedCommStrategy
@@ -119,6 +122,7 @@ _PUBLIC = {
         "size",
     ],
     "api.state": ["broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"],
+    "api.timeline": ["start_timeline", "stop_timeline"],
     "api.training": ["DistributedOptimizer", "SyncBatchNorm"],
     "lightning.strategy": ["FusedCommStrategy"],
     "ops.compression": ["Compression"],
@@ -129,6 +133,12 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("parallel", "testing"):
+        return importlib.import_module(f"fusedcomm.{name}")
+    # A project on the separate package needs the class that derives from that one's DDPStrategy.
+    standalone = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
+    if name == "FusedCommStrategy" and standalone:
+        return importlib.import_module("fusedcomm.lightning.standalone").FusedCommStrategy
     if name not in _HOMES:
         raise AttributeError(f"module 'fusedcomm' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"fusedcomm.{_HOMES[name]}"), name)

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -54,6 +55,12 @@ def _duration(value: Any) -> timedelta:
     return timedelta(seconds=seconds)
 
 
+def _path(value: Any) -> str | None:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("the path of a file")
+    return None if _word(value) in ("none", "null", "") else str(value)
+
+
 def _option(default: Any, read: Callable[[Any], Any]) -> Any:
     return field(default=default, metadata={"read": read})
 
@@ -70,6 +77,8 @@ class Options:
     keep_global_batch: bool = _option(True, _flag)
     exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)
+    timeline: str | None = _option(None, _path)
+    log_timing: bool = _option(False, _flag)
     start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))
 
     def __post_init__(self) -> None:

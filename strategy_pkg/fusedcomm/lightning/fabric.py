@@ -51,8 +51,9 @@ class FusedCommStrategy(DDPStrategy):
 
     def __init__(self, **arguments: Any) -> None:
         self.options, base = sort_arguments(arguments)
-        if self.options.exact_eval:
-            raise ValueError("exact_eval needs the Trainer's evaluation loop; Fabric has none.")
+        for name in "exact_eval", "timeline", "log_timing":
+            if getattr(self.options, name):
+                raise ValueError(f"The option {name} needs the Trainer's loops; Fabric has none.")
         super().__init__(**base)
         enable_no_backward_sync(self)
         self._replicas: list[DataParallel] = []

@@ -20,6 +20,7 @@ from fusedcomm.lightning.resume import files
 from fusedcomm.lightning.resume.run import Run
 from fusedcomm.lightning.start import join_world
 from fusedcomm.lightning.steps import Steps
+from fusedcomm.lightning.timing import Timing
 from fusedcomm.training.data_parallel import DataParallel
 from fusedcomm.training.sharding import ShardedStep
 
@@ -42,6 +43,8 @@ class TrainerWiring(DDPStrategy):
         keep_global_batch: bool | None = None,
         exact_eval: bool | None = None,
         broadcast_buffers: bool | None = None,
+        timeline: str | None = None,
+        log_timing: bool | None = None,
         start_method: str | None = None,
         **ddp_arguments: Any,
     ) -> None:
@@ -55,15 +58,18 @@ class TrainerWiring(DDPStrategy):
                 keep_global_batch=keep_global_batch,
                 exact_eval=exact_eval,
                 broadcast_buffers=broadcast_buffers,
+                timeline=timeline,
+                log_timing=log_timing,
                 start_method=start_method,
                 **ddp_arguments,
             )
         )
         super().__init__(**base)
         self.metric_sync = MetricSync()
-        # These two exist during fit. The run outlasts it, for a checkpoint saved afterwards.
+        # These three exist during fit. The run outlasts it, for a checkpoint saved afterwards.
         self.parallel: DataParallel | None = None
         self.steps: Steps | None = None
+        self.timing: Timing | None = None
         self.run: Run | None = None
 
     @property
@@ -89,6 +95,7 @@ class TrainerWiring(DDPStrategy):
         self.parallel = DataParallel(self.comm, self.lightning_module, self.options)
         scaled = getattr(self.precision_plugin, "scaler", None) is not None
         self.steps = Steps(self.parallel, self.lightning_module.automatic_optimization, scaled)
+        self.timing = Timing(self.comm, self.options)
 
     @override
     def setup_optimizers(self, trainer: "Trainer") -> None:
@@ -165,11 +172,12 @@ class TrainerWiring(DDPStrategy):
 
     @override
     def teardown(self) -> None:
-        if self.parallel is not None:
-            self.parallel.close()
-        self.parallel = self.steps = None
+        for part in self.parallel, self.timing:
+            if part is not None:
+                part.close()
+        self.parallel = self.steps = self.timing = None
         super().teardown()
         restore_trainer(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"parallel": None, "steps": None, "run": None}
+        return super().__getstate__() | dict.fromkeys(["parallel", "steps", "timing", "run"])

@@ -115,6 +115,7 @@ class FitLoop(Base):
         super().on_run_end()
         # A rank that waits in a collective of its own must meet a call, or it would only time out.
         self.trainer.strategy.comm.barrier("the end of training")
+        self.trainer.strategy.timing.report(self.trainer)
 
 
 class EpochLoop(Base):
@@ -137,6 +138,10 @@ class EpochLoop(Base):
             self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: Any) -> None:
+        with self.trainer.strategy.timing.step():
+            self._train_on_shares(data_fetcher)
+
+    def _train_on_shares(self, data_fetcher: Any) -> None:
         run, strategy = _run(self), self.trainer.strategy
         self.trainer._signal_connector.act_together()
         run.stage = "training"
