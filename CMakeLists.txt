@@ -16,6 +16,7 @@ endif()
 
 option(FUSEDCOMM_WERROR "Treat warnings as errors" OFF)
 option(FUSEDCOMM_PYTHON "Build the Python modules" ON)
+set(FUSEDCOMM_SANITIZER "" CACHE STRING "thread, address or undefined")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -34,6 +35,12 @@ target_compile_options(settings INTERFACE
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 sees an overlap in every "literal" + std::string.
   target_compile_options(settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
+endif()
+
+if(FUSEDCOMM_SANITIZER)
+  target_compile_options(settings INTERFACE
+    -O1 -g1 -fsanitize=${FUSEDCOMM_SANITIZER} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  target_link_options(settings INTERFACE -fsanitize=${FUSEDCOMM_SANITIZER})
 endif()
 
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp csrc/shm/*.cpp csrc/collectives/*.cpp)
@@ -63,4 +70,7 @@ if(FUSEDCOMM_PYTHON)
   nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
   target_link_libraries(_core PRIVATE core)
   install(TARGETS _core LIBRARY DESTINATION fusedcomm)
+else()
+  add_executable(stress tests/stress.cpp)
+  target_link_libraries(stress PRIVATE core)
 endif()

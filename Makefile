@@ -11,13 +11,31 @@ PIP := $(BIN)/python -m pip install --quiet $$(test -f $(VENV)/fusedcomm-pinned 
 CPP := $(shell find csrc $(wildcard tests benchmarks) -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 WERROR ?= OFF
 
-.PHONY: train test bench install lint format clean
+.PHONY: train test test-torch soak stress bench install lint format clean
 
 train: install
 	$(BIN)/python train.py +strategy=fusedcomm trainer.devices=8 $(ARGS)
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
+
+# The suite in an environment of its own: make test-torch TORCH=2.11
+test-torch:
+	@test -n '$(TORCH)' || { echo 'Name a release, as in: make test-torch TORCH=2.11'; exit 2; }
+	test -d build/torch-$(TORCH) || $(PYTHON) -m venv build/torch-$(TORCH)
+	build/torch-$(TORCH)/bin/python -m pip install --quiet 'torch==$(TORCH).*'
+	$(MAKE) test VENV=build/torch-$(TORCH)
+
+soak: install
+	$(BIN)/python -m pytest tests/soak.py -s $(ARGS)
+
+stress: stress-thread stress-address stress-undefined
+
+# Without address randomisation, which on some kernels leaves a sanitizer no room for its shadow.
+stress-%: $(VENV)/fusedcomm-tools
+	cmake -S . -B build/$@ --log-level=WARNING -DFUSEDCOMM_PYTHON=OFF -DFUSEDCOMM_SANITIZER=$*
+	cmake --build build/$@ --parallel "$$(nproc)" >/dev/null
+	$$(setarch -R true 2>/dev/null && echo setarch -R) build/$@/stress
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

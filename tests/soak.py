@@ -1,0 +1,83 @@
+"""Runs that are too long or too large for every test run: `make soak`."""
+
+import random
+import resource
+from collections import deque
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.ranks import Pool
+from tests.transports import SIZE, on_hosts
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def mixed_operations(rank, count):
+    """Returns the resident memory after each tenth of them."""
+    draw, samples, in_flight = random.Random(0), [], deque()
+    after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
+    for step in range(1, count + 1):
+        numel = draw.choice([1, 9, 300]) if draw.random() < 0.999 else 100_000
+        kind, root, how = draw.randrange(7), step % SIZE, {"async_op": draw.random() < 0.5}
+        got, whole = torch.full((numel,), rank), torch.full((SIZE * numel,), rank)
+        if kind == 0:
+            works, want = [dist.all_reduce(got, **how)], 6
+        elif kind == 1:
+            works, want = [dist.broadcast(got, root, **how)], root
+        elif kind == 2:
+            works, want = [dist.all_gather_into_tensor(whole, got, **how)], SIZE - 1
+            got = whole
+        elif kind == 3:
+            works, want = [dist.reduce_scatter_tensor(got, whole, **how)], 6
+        elif kind == 4:
+            works, want = [dist.all_to_all_single(got := whole.clone(), whole, **how)], SIZE - 1
+        elif kind == 5:
+            works, want = [dist.isend(whole[:numel], after), dist.irecv(got, before)], before
+        else:
+            works, want = [dist.all_reduce(got, async_op=True).get_future()], 6
+        in_flight.append((works, got, want))
+        while len(in_flight) > (8 if step < count else 0):
+            works, got, want = in_flight.popleft()
+            for work in filter(None, works):
+                work.wait()
+            assert got[-1] == want
+        if step % (count // 10) == 0:
+            samples.append(resident_mib())
+    return samples
+
+
+@pytest.mark.parametrize(("hosts", "count"), [("aaaa", 1_000_000), ("aabb", 30_000)])
+def test_memory_stays_flat_over_many_mixed_operations(hosts, count):
+    with Pool(SIZE, env=on_hosts(hosts)) as pool:
+        pool.start(mixed_operations, count)
+        for samples in pool.outcomes(limit=1700, fail_fast=True):
+            assert isinstance(samples, list), samples
+            print("MiB:", *(f"{sample:.1f}" for sample in samples))
+            # Allocators keep some freed memory for a while, so this compares the lows.
+            assert min(samples[-3:]) < min(samples[2:5]) + 8
+
+
+def huge_tensor(rank):
+    tensor = torch.ones(2**31 + 77, dtype=torch.int8)
+    tensor[-1] = 5 + rank
+    dist.all_reduce(tensor)
+    summed = int(tensor[:-1].min()), int(tensor[:-1].max()), int(tensor[-1])
+    tensor[-1] = rank
+    dist.broadcast(tensor, 1)
+    shared = int(tensor[-1])
+    tensor[-1] = rank
+    dist.recv(tensor, 0) if rank else dist.send(tensor, 1)
+    return summed, shared, int(tensor[-1])
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_tensor_of_more_than_two_to_the_31_elements(hosts):
+    with Pool(2, timeout=90, env=on_hosts(hosts)) as pool:
+        assert pool.run(huge_tensor) == [((2, 2, 11), 1, 0)] * 2
