@@ -1,10 +1,20 @@
 // Every rank posts one chunk of its input a round, until the longest input has ended.
+#include <algorithm>
 #include <utility>
 
 #include "collectives/arguments.h"
 #include "collectives/collectives.h"
 
 namespace fusedcomm {
+namespace {
+
+bool same_memory(const Stream& one, const Stream& other) {
+  return std::ranges::equal(one.views(), other.views(), [](const View& a, const View& b) {
+    return a.data() == b.data() && a.contiguous() && b.contiguous();
+  });
+}
+
+}  // namespace
 
 Job allgather(const Context& context, Streams outputs, Stream input, std::string label) {
   require_one_per_rank(context, outputs);
@@ -21,12 +31,14 @@ Job allgather(const Context& context, Streams outputs, Stream input, std::string
           return;
         }
         const std::size_t total = longest(outputs);
+        const bool in_place = same_memory(input, outputs[channel.rank()]);
         Range chunk{0, 0};
         do {
           chunk = {chunk.end, chunk.end + call.chunk_bytes()};
           input.read(chunk, channel.outbox());
           call.round();
           for (int peer = 0; peer < channel.size(); ++peer) {
+            if (in_place && peer == channel.rank()) continue;
             outputs[peer].write(chunk, channel.inbox(peer));
           }
         } while (chunk.end < total);

@@ -94,6 +94,7 @@ void Channel::note(Collective kind) {
 void Channel::speak_for(std::string call) {
   const std::scoped_lock lock(mutex_);
   outer_call_ = std::move(call);
+  across_hosts_.store(true, std::memory_order_relaxed);
 }
 
 std::string Channel::current_call() const {
@@ -136,10 +137,15 @@ void Channel::round(const Stamp& stamp) {
   mine.round.store(round);
   if (complete()) {
     part(0).bell.ring();
-  } else if (!attended_.load(std::memory_order_relaxed) ||
-             !poll_briefly([this] { return complete(); }, own_cores())) {
+  } else if (!worth_polling() || !poll_briefly([this] { return complete(); }, own_cores())) {
     sleep_until_complete();
   }
+}
+
+// Across hosts a peer is usually waiting for the network, whose threads need the core.
+bool Channel::worth_polling() const {
+  return attended_.load(std::memory_order_relaxed) &&
+         (own_cores() || !across_hosts_.load(std::memory_order_relaxed));
 }
 
 void Channel::sleep_until_complete() {

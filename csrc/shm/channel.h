@@ -124,6 +124,7 @@ class Channel {
   Slot& slot(int rank, std::uint64_t round) const;
   std::uint64_t last_round() const { return round_.load(std::memory_order_relaxed); }
   bool complete() const;
+  bool worth_polling() const;
   void sleep_until_complete();
 
   std::shared_ptr<Segment> segment_;
@@ -134,6 +135,7 @@ class Channel {
   std::string label_;
   InterruptCheck interrupt_check_ = nullptr;
   std::atomic<bool> attended_{false};
+  std::atomic<bool> across_hosts_{false};
 
   mutable std::mutex mutex_;
   std::string outer_call_;

@@ -175,6 +175,7 @@ class HierarchicalCommunicator(Communicator):
     def close(self) -> None:
         self._close()
         self._store = None
+        self._stages.release()
 
     def describe(self) -> str:
         if len(self._hosts) == self.size:

@@ -25,6 +25,7 @@ from fusedcomm.comm.network.wire import Wire
 
 # Each rank's share of one step of an allreduce, which bounds the scratch memory.
 _SHARD_BYTES = 2 * 2**20
+_KEPT_BYTES = 64 * 2**20
 
 
 class Stages:
@@ -44,6 +45,10 @@ class Stages:
         self._carriers = [carrier(rank, members) for members in hosts]
         self._loads = [[r for r in ranks if carrier(r, self._members) == m] for m in self._members]
         self._load = self._loads[host.rank]
+        self.release()
+
+    def release(self) -> None:
+        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def allreduce(self, tensors: Tensors, op: Op) -> None:
         for parcel in parcels(tensors):
@@ -100,23 +105,33 @@ class Stages:
     ) -> None:
         arithmetic = Arithmetic(op, dtype, self._host_sizes)
         wide = arithmetic.partial_dtype
-
-        def room_for(rank: int) -> torch.Tensor:
-            return torch.empty(count(inputs[rank]), dtype=wide, device="cpu")
-
-        leaving = {rank: room_for(rank) for rank in self._load}
+        others = [carrier for carrier in self._carriers if carrier != self._rank]
+        rooms = self._rooms(
+            [count(inputs[r]) for r in self._load + [self._rank] * len(others)], wide
+        )
+        leaving = dict(zip(self._load, rooms[: len(self._load)], strict=True))
+        arriving = dict(zip(others, rooms[len(self._load) :], strict=True))
         self._host.reduce_scatter(
             [part for rank, flat in leaving.items() for part in shaped_like(flat, inputs[rank])],
             [[t.to(wide) for rank in load for t in inputs[rank]] for load in self._loads],
             arithmetic.host_op,
         )
         own = leaving.pop(self._rank)
-        partials = {c: own if c == self._rank else room_for(self._rank) for c in self._carriers}
-        self._wire.exchange(leaving.items(), [p for p in partials.items() if p[0] != self._rank])
+        self._wire.exchange(leaving.items(), arriving.items())
         direct = wide == dtype and len(outputs) == 1 and outputs[0].is_contiguous()
         result = Parcel(outputs, wide, None if direct else own)
-        arithmetic.fold(list(partials.values()), result.flat)
+        arithmetic.fold([arriving.get(carrier, own) for carrier in self._carriers], result.flat)
         result.unpack()
+
+    def _rooms(self, counts: list[int], dtype: torch.dtype) -> list[torch.Tensor]:
+        """Scratch tensors. Fresh memory costs more in page faults than the arithmetic on it."""
+        size = sum(counts) * dtype.itemsize
+        memory = self._scratch
+        if size > len(memory):
+            memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+            if size <= _KEPT_BYTES:
+                self._scratch = memory
+        return list(memory[:size].view(dtype).split_with_sizes(counts))
 
     def _exchange(
         self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, Parcel]]
