@@ -1,6 +1,7 @@
 """Seeded random torch.distributed calls, which all ranks draw alike and any backend can run."""
 
 import random
+import warnings
 from functools import partial
 
 import torch
@@ -19,7 +20,7 @@ class Operation:
     form, `reference` spells it with simpler calls.
     """
 
-    def __init__(self, seed, group, reference=False, rows=ROWS):
+    def __init__(self, seed, group, reference=False):
         self.draw = draw = random.Random(seed)
         self.group, self.reference = group, reference
         self.rank, self.size = group.rank(), group.size()
@@ -29,7 +30,7 @@ class Operation:
         self.op = draw.choice(
             [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX, *bitwise]
         )
-        self.rows, self.tail = draw.choice(rows), draw.choice([(), (3,), (1, 2)])
+        self.rows, self.tail = draw.choice(ROWS), draw.choice([(), (3,), (1, 2)])
         self.root = draw.randrange(self.size)
         self.how = {"group": group, "async_op": draw.random() < 0.7}
         self.strided = draw.random() < 0.3 and not reference
@@ -138,6 +139,20 @@ class Operation:
 
 
 KINDS = [name for name in vars(Operation) if name[0] != "_" and name != "start"]
+
+
+def compare_with_gloo(gloo, seeds):
+    """Starts calls eight at a time, and waits for them backwards. Returns the kinds that ran."""
+    warnings.simplefilter("ignore", FutureWarning)
+    kinds = set()
+    for first in range(0, len(seeds), 8):
+        ours = {seed: Operation(seed, dist.group.WORLD) for seed in seeds[first : first + 8]}
+        in_flight = {seed: operation.start() for seed, operation in ours.items()}
+        for seed, finish in reversed(in_flight.items()):
+            got, want = finish(), Operation(seed, gloo, reference=True).start()()
+            torch.testing.assert_close(got, want, rtol=0, atol=0, msg=f"{ours[seed].kind} {seed}")
+            kinds.add(ours[seed].kind)
+    return kinds
 
 
 def _finish(works, results):

@@ -3,7 +3,6 @@
 import re
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from tests.operations import KINDS, Operation
+from tests.operations import KINDS, compare_with_gloo
 from tests.transports import SIZE, on_hosts, over_transports
 
 CHECKS = []
@@ -26,17 +25,8 @@ def check(function):
 
 @check
 def random_sequences_match_gloo(rank):
-    warnings.simplefilter("ignore", FutureWarning)
-    gloo, kinds = dist.new_group(backend="gloo"), set()
-    for first in range(0, 160, 8):
-        seeds = range(first, first + 8)
-        ours = [Operation(seed, dist.group.WORLD) for seed in seeds]
-        in_flight = [operation.start() for operation in ours]
-        for seed, operation, finish in reversed([*zip(seeds, ours, in_flight, strict=True)]):
-            got, want = finish(), Operation(seed, gloo, reference=True).start()()
-            torch.testing.assert_close(got, want, rtol=0, atol=0, msg=f"{operation.kind} {seed}")
-            kinds.add(operation.kind)
-    assert kinds == set(KINDS)
+    gloo = dist.new_group(backend="gloo")
+    assert compare_with_gloo(gloo, range(160)) == set(KINDS)
     dist.destroy_process_group(gloo)
 
 

@@ -1,0 +1,76 @@
+"""Two hosts on this machine: namespaces that share nothing but a veth link and the file system."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+LINK = "link0"
+_ADDRESSES = ["192.0.2.1", "192.0.2.2"]
+_PRIVATE = ["--net", "--mount", "--pid", "--fork", "--mount-proc"]
+# A host lasts until its input closes. Then the kernel ends every process in it.
+_BOOT = "mount -t tmpfs -o size=64m tmpfs /dev/shm && ip link set lo up && echo up && exec cat"
+
+
+class NotPermitted(Exception):
+    pass
+
+
+def link_bytes() -> int:
+    """On a host: the bytes that have crossed the link, both ways."""
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    counters = next(line for line in lines if f"{LINK}:" in line).split(":")[1].split()
+    return int(counters[0]) + int(counters[8])
+
+
+def torchrun(ranks: Sequence[int], arguments: Sequence[str], limit: float) -> None:
+    """Runs a job with these numbers of ranks on the two hosts. Raises if it fails."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
+    with ExitStack() as running:
+        launchers = []
+        for number, host in enumerate(_make_hosts(running)):
+            command = [*_enter(host), "--mount", f"--pid=/proc/{host}/ns/pid_for_children"]
+            command += [f"--wd={os.getcwd()}", sys.executable, "-m", "torch.distributed.run"]
+            command += ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={ranks[number]}"]
+            command += [f"--master-addr={_ADDRESSES[0]}", *arguments]
+            launchers.append(subprocess.Popen(command, env=environment))
+        end = time.monotonic() + limit
+        while None in (codes := [launcher.poll() for launcher in launchers]):
+            if any(codes) or time.monotonic() > end:
+                break
+            time.sleep(0.05)
+    for launcher in launchers:
+        launcher.wait()
+    if codes != [0, 0]:
+        raise RuntimeError(f"The launchers ended with {codes}, where None is still running.")
+
+
+def _make_hosts(running: ExitStack) -> list[int]:
+    def boot(*command: str) -> int:
+        pipes = subprocess.PIPE
+        host = subprocess.Popen([*command, *_PRIVATE, "sh", "-c", _BOOT], stdin=pipes, stdout=pipes)
+        running.enter_context(host)
+        if not (host.stdout and host.stdout.readline()):
+            raise NotPermitted("This machine does not permit network and mount namespaces.")
+        return host.pid
+
+    def ip(host: int, command: str) -> None:
+        subprocess.run([*_enter(host), "ip", *command.split()], check=True)
+
+    try:
+        first = boot("unshare", "--map-root-user")
+        second = boot(*_enter(first), "unshare")
+        ip(first, f"link add {LINK} type veth peer name {LINK} netns {second}")
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise NotPermitted(f"Hosts cannot be made from namespaces here: {error}") from None
+    for host, address in zip((first, second), _ADDRESSES, strict=True):
+        ip(host, f"address add {address}/24 dev {LINK}")
+        ip(host, f"link set {LINK} up")
+    return [first, second]
+
+
+def _enter(host: int) -> list[str]:
+    return ["nsenter", f"--target={host}", "--user", "--preserve-credentials", "--net"]
