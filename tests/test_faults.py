@@ -31,7 +31,7 @@ def reduce(*shape, dtype=torch.float32, **options):
 
 
 def after_start(hosts, offender, others, timeout=30, limit=PROMISE, bad=BAD, then=None):
-    """What `others()` gives within `limit` seconds on all ranks but one, which runs `offender()`."""
+    """What `others()` gives within `limit` seconds, while rank `bad` runs `offender()`."""
     with Pool(
         len(hosts),
         timeout=timeout,
@@ -181,7 +181,7 @@ def test_a_death_fails_only_the_groups_that_it_was_in(hosts):
         if rank == BAD:
             die()
         if rank > 0:
-            with pytest.raises(CommError, match="rank 3 (died|broke)"):
+            with pytest.raises(CommError, match=r"rank 3 (died|broke)"):
                 reduce(group=with_it)
         dist.all_reduce(total := torch.ones(1), group=without)
         return int(total)

@@ -128,6 +128,18 @@ def functional_collectives_work_eagerly_and_compiled(rank, _):
 
 
 @check
+def torch_finds_what_it_asks_of_any_backend(rank, _):
+    world = dist.group.WORLD
+    assert not world._get_backend(torch.device("cuda", 0)).supports_splitting  # for device_id
+    assert (dist.get_backend(), world.name()) == ("fusedcomm", "fusedcomm")
+    if torch.__version__ >= "2.14":
+        dist.monitored_barrier()
+        whole, gather = torch.empty(SIZE), torch.ops._c10d_functional.all_gather_into_tensor_out
+        funcol.wait_tensor(gather(torch.tensor([rank + 0.0]), SIZE, world.group_name, out=whole))
+        assert whole.tolist() == list(range(SIZE))
+
+
+@check
 def a_distributed_checkpoint_loads_with_other_shards(rank, folder):
     mesh, values = init_device_mesh("cpu", (SIZE,)), torch.arange(63.0).view(7, 9)
     dcp.save({"weight": distribute_tensor(values, mesh, [Shard(0)])}, checkpoint_id=folder)

@@ -67,9 +67,8 @@ def native_work_for_join(work: dist.Work) -> dist.Work:
     frame: Any = sys._getframe(1)
     for _ in range(4):  # the group's method, all_reduce, its decorator, and their caller
         if frame.f_code.co_name == "notify_join_context":
-            native: dist.Work = torch._C._distributed_c10d._create_work_from_future(
-                work.get_future()
-            )
+            c10d: Any = torch._C._distributed_c10d
+            native: dist.Work = c10d._create_work_from_future(work.get_future())
             return native
         frame = frame.f_back or frame
     return work

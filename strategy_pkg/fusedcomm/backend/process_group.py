@@ -171,16 +171,17 @@ class ProcessGroup(PythonProcessGroup):
             return None
         handle = Joined([self.comm.barrier(blocking=False), *self._unwritten])
         work = self._work(handle, [], self._notifier)
+        work.own_timeout = getattr(opts, "timeout", timeout)
         if not is_blocking(opts):
             return work
-        work.wait(opts.timeout)
+        work.wait()
         return None
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Every rank, not only the first, hears of all that did not arrive."""
-        self.barrier().wait(timeout)
+        self.barrier(timeout=timeout).wait()
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
         tensor = Arguments(self.comm, "send").one(tensors)

@@ -20,9 +20,11 @@ class Work(dist.Work):
         """`notifier` completes futures in order. Work that may end out of order has none."""
         super().__init__()
         self._handle, self._outputs, self._notifier = handle, outputs, notifier
+        self.own_timeout: timedelta | None = None  # for a wait that is given none
         self._future: Future[list[Tensor]] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        timeout = timeout or self.own_timeout
         # torch's values for no timeout are zero and below.
         seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
         if not self._handle.wait(seconds):

@@ -2,7 +2,8 @@
 
 Each host compares its ranks' hashes in shared memory. Its first rank, the leader, sends the outcome
 to the other leaders in a frame, and hands their verdict back. A small allreduce rides in the
-frames, and so costs one trip over the network in all.
+frames, and so costs one trip over the network in all. A tiny one, such as a metric, also rides
+beside the hashes, which saves a step in shared memory.
 """
 
 import struct
@@ -13,10 +14,11 @@ from torch import Tensor
 from fusedcomm import _core
 from fusedcomm.comm.communicator import Communicator, Op, Tensors
 from fusedcomm.comm.gather import as_tensor
-from fusedcomm.comm.network.parcel import Arithmetic, Parcel, count, dtypes_of
+from fusedcomm.comm.network.parcel import Arithmetic, Parcel, count, dtypes_of, fold
 from fusedcomm.comm.network.wire import Wire
 
 _HASHES = struct.Struct("<QQ")  # a signature's fingerprint and balance
+_CELL = struct.Struct("<QQ240x")  # the same, and room for a tiny rider
 _HEAD = struct.Struct("<QQ?15x")  # the same for a host, and whether its ranks agree
 _RIDER_BYTES = 256 * 1024
 
@@ -25,8 +27,8 @@ class Agreement:
     def __init__(self, host: Communicator, wire: Wire, rank: int, hosts: list[list[int]]) -> None:
         self._host, self._wire, self._rank = host, wire, rank
         self._host_sizes = [len(members) for members in hosts]
-        self._hashes = bytearray(_HASHES.size * host.size)
-        self._rows = [[row] for row in as_tensor(self._hashes).split(_HASHES.size)]
+        self._hashes = bytearray(_CELL.size * host.size)
+        self._rows = [[row] for row in as_tensor(self._hashes).split(_CELL.size)]
         # A rider goes whole to every host, which pays only for less and less as hosts multiply.
         self._room = _RIDER_BYTES // (len(hosts) - 1) ** 2
         leaders = [members[0] for members in hosts] if host.rank == 0 else [rank]
@@ -44,20 +46,27 @@ class Agreement:
         """Returns whether all ranks agree. If so, the rider has been reduced in place."""
         host, head = self._host, self._heads[self._rank]
         hashes = signature.hashes(self._rank)
-        _HASHES.pack_into(self._hashes, _HASHES.size * host.rank, *hashes)
-        host.allgather(self._rows, self._rows[host.rank])
-        fingerprints, balances = zip(*_HASHES.iter_unpack(self._hashes), strict=True)
-        united = len(set(fingerprints)) == 1
-        _HEAD.pack_into(head, 0, hashes[0], sum(balances) % 2**64, united)
-
-        rider = rider if united else ()
-        length = _HEAD.size
+        _HASHES.pack_into(self._hashes, _CELL.size * host.rank, *hashes)
+        cells, size = [], 0
         if rider:
             arithmetic = Arithmetic(op, rider[0].dtype, self._host_sizes)
             dtype = arithmetic.partial_dtype
-            length += count(rider) * dtype.itemsize
+            size = count(rider) * dtype.itemsize
+            if (end := _HASHES.size + size) <= _CELL.size:
+                cells = [row[_HASHES.size : end].view(dtype) for (row,) in self._rows]
+                Parcel(rider, dtype, cells[host.rank]).pack()
+        host.allgather(self._rows, self._rows[host.rank])
+        fingerprints, balances = zip(*_CELL.iter_unpack(self._hashes), strict=True)
+        united = len(set(fingerprints)) == 1
+        _HEAD.pack_into(head, 0, hashes[0], sum(balances) % 2**64, united)
+
+        rider, length = (rider, _HEAD.size + size) if united else ((), _HEAD.size)
+        if rider:
             parcel = Parcel(rider, dtype, self._payload(self._rank, length, dtype))
-            host.allreduce([parcel.pack()], arithmetic.host_op)
+            if not cells:
+                host.allreduce([parcel.pack()], arithmetic.host_op)
+            elif host.rank == 0:
+                fold(cells, parcel.flat, arithmetic.host_op)
         frame = self._frames[self._rank][:length]
         if host.rank == 0 and self._compare_hosts(frame) and rider:
             partials = [self._payload(leader, length, dtype) for leader in self._frames]

@@ -79,11 +79,16 @@ class Arithmetic:
             terms = (_real(p).float().mul_(w) for p, w in zip(partials, weights, strict=True))
             _real(result).copy_(sum(terms, next(terms)))
             return
-        sources = [partial.data_ptr() for partial in partials]
-        codes = DTYPE_CODES[result.dtype], _core.OPS[self.host_op]
-        _core.fold(kernels(), result.data_ptr(), sources, result.nbytes, *codes)
+        fold(partials, result, self.host_op)
         if self._average:
             _real(result).div_(ranks, rounding_mode="trunc" if self._integer else None)
+
+
+def fold(parts: Tensors, result: Tensor, op: Op) -> None:
+    """With the core's arithmetic. All are flat, of one dtype and one length."""
+    sources = [part.data_ptr() for part in parts]
+    codes = DTYPE_CODES[result.dtype], _core.OPS[op]
+    _core.fold(kernels(), result.data_ptr(), sources, result.nbytes, *codes)
 
 
 def _real(tensor: Tensor) -> Tensor:
