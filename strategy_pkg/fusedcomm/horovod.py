@@ -26,6 +26,8 @@ from fusedcomm.api.runtime import local_size as local_size
 from fusedcomm.api.runtime import rank as rank
 from fusedcomm.api.runtime import shutdown as shutdown
 from fusedcomm.api.runtime import size as size
+from fusedcomm.api.timeline import start_timeline as start_timeline
+from fusedcomm.api.timeline import stop_timeline as stop_timeline
 from fusedcomm.api.training import SyncBatchNorm as SyncBatchNorm
 from fusedcomm.comm import CommError
 from fusedcomm.ops.compression import Compression as Compression
