@@ -75,8 +75,9 @@ def horovod(name: str, out: Tensor, given: Tensor) -> Call | None:
 
 
 def memcpy(name: str, out: Tensor, given: Tensor) -> Call | None:
-    arguments = given.data_ptr(), out.data_ptr(), out.nbytes
-    return partial(ctypes.memmove, *arguments) if name == "allreduce" else None
+    if name != "allreduce":
+        return None
+    return lambda: ctypes.memmove(given.data_ptr(), out.data_ptr(), out.nbytes)
 
 
 def bare_loop(folder: Path) -> Peer:

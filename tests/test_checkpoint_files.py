@@ -23,7 +23,7 @@ from tests.models import (
     samples,
     weights,
 )
-from tests.programs import python
+from tests.programs import ROOT, python
 from tests.ranks import Pool
 
 
@@ -117,6 +117,32 @@ def test_the_file_is_a_stock_checkpoint_and_one_versioned_key(saved, tmp_path):
     ours, stock = (torch.load(f / "last.ckpt", weights_only=True) for f in (saved[0], tmp_path))
     assert set(ours) - set(stock) == {"fusedcomm"} and ours["fusedcomm"]["version"] == 1
     assert ours["loops"] == stock["loops"]
+
+
+def test_a_version_1_file_goes_on_to_the_uninterrupted_weights():
+    """It is from batch 3 of `fit(2, accumulate_grad_batches=2)`, in the middle of a step."""
+
+    def body(rank):
+        model, path = Net(seed=1), ROOT / "tests/data/version-1.ckpt"
+        trainer = make_trainer(3, accumulate_grad_batches=2)
+        trainer.fit(model, loader(), ckpt_path=path, weights_only=True)
+        return weights(model)
+
+    assert_replicas_match(launch(3, body), fit(2, accumulate_grad_batches=2)[0])
+
+
+def test_a_checkpoint_saved_before_the_first_resumed_batch_keeps_the_position(saved, tmp_path):
+    class Hasty(Net):
+        def on_train_start(self):
+            self.trainer.save_checkpoint(tmp_path / "again.ckpt")
+
+    def body(rank):
+        make_trainer(2).fit(Hasty(), loader(), ckpt_path=saved[0] / "last.ckpt")
+        model = Net(seed=1)
+        make_trainer(2).fit(model, loader(), ckpt_path=tmp_path / "again.ckpt")
+        return weights(model)
+
+    assert_replicas_match(launch(2, body), fit(2)[0], 0)
 
 
 class Unsafe:

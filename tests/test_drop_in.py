@@ -240,6 +240,21 @@ def scaler(initial):
     return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=initial))]
 
 
+def test_a_compiled_lightning_module_trains_as_it_would_eagerly():
+    class Plain(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch)
+
+    ours = fit(2, lambda: torch.compile(Plain(), backend="eager"))
+    plain = [{k.removeprefix("_orig_mod."): v for k, v in each.items()} for each in ours]
+    assert_replicas_match(plain, fit_alone(2))
+
+
+def test_adasum_with_a_scaler_copes_with_skipped_steps():
+    ours = fit(2, SkippedSteps, {"op": "adasum"}, plugins=scaler(256))
+    assert_replicas_match(ours, fit(2, SkippedSteps, {"op": "adasum"})[0], 5e-3)
+
+
 def test_a_scaler_copes_with_skipped_steps():
     ours = fit(2, SkippedSteps, plugins=scaler(256))
     assert_replicas_match(ours, fit_alone(2, SkippedSteps, plugins=scaler(256)), 5e-3)

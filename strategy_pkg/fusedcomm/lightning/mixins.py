@@ -6,7 +6,7 @@ from typing import Any
 
 
 @cache
-def _subclass(base: type, mixin: type) -> type:
+def _subclass(base: Any, mixin: Any) -> type:
     # The name stays, because profilers and checkpoints record it.
     return type(
         base.__name__, (mixin, base), {"_extended_from": base, "__module__": base.__module__}
@@ -15,7 +15,7 @@ def _subclass(base: type, mixin: type) -> type:
 
 def extend(target: Any, mixin: type) -> None:
     restore(target)
-    target.__class__ = _subclass(type(target), mixin)
+    target.__class__ = _subclass(target.__class__, mixin)
 
 
 def restore(target: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from fusedcomm.training.adasum import agree_on_overflow
+from fusedcomm.training.adasum import agree_on_overflow, trainable_parameters
 from fusedcomm.training.data_parallel import DataParallel
 
 
@@ -72,6 +72,10 @@ class Steps:
             loss = closure()
             if self._scaled:
                 agree_on_overflow(self._parallel.comm, optimizer)
+                if self._automatic and all(p.grad is None for p in trainable_parameters(optimizer)):
+                    # A scaler refuses to step without gradients, but the others' updates are due.
+                    optimizer.step()
+                    return None
             return loss
         before = reducer.reductions
         loss = closure()

@@ -53,7 +53,7 @@ class Loaders(Base):
 class Signals(Base):
     """Lightning's handlers make collective calls, wherever in its step each rank happens to be.
 
-    During training ours only take note, and all ranks act together between two batches.
+    During a fit ours only take note, and all ranks act together between two batches.
     """
 
     terminate = False
@@ -64,7 +64,7 @@ class Signals(Base):
         if not self.terminate and launcher is not None:
             launcher.kill(signum)
         self.terminate = True
-        self.received_sigterm = not self.trainer.training
+        self.received_sigterm = self.trainer.state.fn != "fit"
 
     def _slurm_sigusr_handler_fn(self, signum: Any, frame: Any) -> None:
         if self.trainer.state.fn == "fit":

@@ -47,7 +47,7 @@ class Feed:
 
     def add(self, loader: Any) -> Any:
         """Returns the loader to use, leaving the user's own untouched."""
-        if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        if _follows_its_sampler(loader):
             slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
             source: Any = None
             if self._count == 1 and self.may_deal and can_deal(loader, self._comm):
@@ -117,6 +117,15 @@ class Feed:
 
     def _states(self) -> list[Any]:
         return [loader.state_dict() if is_stateful(loader) else None for loader in self.loaders]
+
+
+def _follows_its_sampler(loader: Any) -> bool:
+    """A subclass with its own `__iter__` may have started its sampler long ago, or on a thread."""
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+    )
 
 
 def is_stateful(value: Any) -> bool:

@@ -40,6 +40,10 @@ class Run:
     def add_to(self, checkpoint: dict[str, Any]) -> None:
         """A collective. If the group has failed, it records what rank 0 knows by itself."""
         trainer, comm = self._trainer, self._comm
+        if self.resume is not None:  # nothing has been trained since it was loaded
+            if self.resume.world_size is not None:
+                self.resume.write(checkpoint)
+            return
         record = self._position()
         mine = {
             "random": randomness.capture(trainer.strategy.root_device, self.feed.generators()),
