@@ -113,6 +113,26 @@ def place_others(feed: Feed, record: Record, rank: int, size: int, batches_per_e
     return batches
 
 
+def summary(record: Record, deal: Deal | None, size: int, batches: int, accumulation: int) -> str:
+    ranks = f"on {size}" if record.world_size in (None, size) else f"{record.world_size} -> {size}"
+    start = f"fusedcomm: resuming {ranks} rank{'s' * (size > 1)} at epoch {record.epoch}"
+    if deal is None or record.deal is None:
+        return f"{start}, batch {batches}"
+    start += f", sample {deal.epoch.position(batches)}"
+    now = deal.epoch.layout.width * accumulation
+    before = record.deal["layout"]["width"] * (record.accumulation or 1)
+    turns = ceil_div(deal.epoch.layout.width, deal.native.width)
+    if now != before:
+        return f"{start}; the global batch changes from {before} to {now}"
+    if turns > 1:
+        how = f"accumulating {turns * accumulation} batches"
+    elif deal.epoch.layout.width < deal.native.width:
+        how = "splitting batches"
+    else:
+        return f"{start}; the global batch stays {now}"
+    return f"{start}; {how} to keep the global batch of {now}"
+
+
 def _same_fraction(record: Record, batches_per_epoch: float) -> int:
     before = record.batches_per_epoch
     if math.isinf(batches_per_epoch):

@@ -1,7 +1,6 @@
 """One call of `fit`: keeps track of where it is, records that, and takes it up again."""
 
 import math
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +13,6 @@ from fusedcomm.lightning.resume import partial, plan, randomness, schedules
 from fusedcomm.lightning.resume.deal import Deal
 from fusedcomm.lightning.resume.feed import Feed
 from fusedcomm.lightning.resume.record import Record, Stage
-from fusedcomm.lightning.resume.shares import ceil_div
 from fusedcomm.options import Options
 from fusedcomm.training.state import gather_object
 
@@ -163,8 +161,9 @@ class Run:
         if record.world_size is None and record.stage == "trained":
             record.validation_due = progress.validation_due(trainer)
         self.epoch, self.stage = record.epoch, record.stage
-        self._resume_schedules(record, batches)
-        rank_zero_info(self._summary(record, batches))
+        self._paces = schedules.resume(trainer, record, batches)
+        accumulation = trainer.accumulate_grad_batches
+        rank_zero_info(plan.summary(record, feed.deal, self._comm.size, batches, accumulation))
 
     def begin_epoch(self) -> None:
         trainer = self._trainer
@@ -212,58 +211,3 @@ class Run:
         # Rank 0 keeps its stream on any world size, so custom samplers draw what they would have.
         if len(record.ranks) != comm.size and comm.rank != 0:
             randomness.branch(own["random"], f"{comm.rank} of {comm.size}")
-
-    def _resume_schedules(self, record: Record, batches: int) -> None:
-        trainer = self._trainer
-        if record.batches_per_epoch is None or record.accumulation is None:
-            return
-        before = self._steps_left(record.batches_per_epoch, record.batches, record.accumulation)
-        now = self._steps_left(
-            trainer.num_training_batches, batches, trainer.accumulate_grad_batches
-        )
-        speed_up = Fraction(before, now) if before and now else Fraction(1)
-        total = trainer.estimated_stepping_batches
-        step = int(total) - now if 0 < total < math.inf else None
-        manual = not trainer.lightning_module.automatic_optimization
-        for i, config in enumerate(trainer.lr_scheduler_configs[: len(record.schedules)]):
-            # Under manual optimization only its count shows how often the user steps it.
-            by_hand = manual and getattr(config.scheduler, "last_epoch", 0) > record.epoch + 1
-            if (config.interval == "step" or by_hand) and not config.reduce_on_plateau:
-                self._paces[i] = schedules.resume(
-                    config.scheduler, record.schedules[i], speed_up, step
-                )
-
-    def _steps_left(self, per_epoch: float, batches: int, accumulation: int) -> int:
-        """Until training ends, or in one epoch if it never does. 0 if that is unknown."""
-        trainer = self._trainer
-        if math.isinf(per_epoch):
-            return 0
-        each = ceil_div(int(per_epoch), accumulation)
-        limits = [trainer.max_steps - trainer.global_step] if trainer.max_steps >= 0 else []
-        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-            done = each if batches == per_epoch else batches // accumulation
-            limits.append((trainer.max_epochs - self.epoch) * each - done)
-        return max(0, min(limits, default=each))
-
-    def _summary(self, record: Record, batches: int) -> str:
-        deal, size = self.feed.deal, self._comm.size
-        ranks = (
-            f"on {size}" if record.world_size in (None, size) else f"{record.world_size} -> {size}"
-        )
-        start = f"fusedcomm: resuming {ranks} rank{'s' * (size > 1)} at epoch {record.epoch}"
-        if deal is None or record.deal is None:
-            return f"{start}, batch {batches}"
-        start += f", sample {deal.epoch.position(batches)}"
-        now = deal.epoch.layout.width * self._trainer.accumulate_grad_batches
-        before = record.deal["layout"]["width"] * (record.accumulation or 1)
-        turns = len(
-            deal.epoch.shares(max(0, min(batches, len(deal) - 2)), 0, size, deal.batch_size)
-        )
-        if now != before:
-            return f"{start}; the global batch changes from {before} to {now}"
-        if turns > 1:
-            turns *= self._trainer.accumulate_grad_batches
-            return f"{start}; accumulating {turns} batches to keep the global batch of {now}"
-        if deal.epoch.layout.width < deal.native.width:
-            return f"{start}; splitting batches to keep the global batch of {now}"
-        return f"{start}; the global batch stays {now}"

@@ -5,11 +5,14 @@ it end with the run. The exception is a lambda, which no checkpoint holds: if th
 rebuilt it for the new length, the scheduler moves to the matching step instead.
 """
 
+import math
 import warnings
 from fractions import Fraction
 from typing import Any
 
 from fusedcomm.lightning.mixins import extend
+from fusedcomm.lightning.resume.record import Record
+from fusedcomm.lightning.resume.shares import ceil_div
 
 
 class Pace:
@@ -35,7 +38,42 @@ def describe(scheduler: Any, pace: Pace) -> dict[str, Any]:
     return {"rate": str(pace.rate), "owed": str(pace.owed), "lambdas": _probe(scheduler)}
 
 
-def resume(scheduler: Any, saved: dict[str, Any], speed_up: Fraction, step: int | None) -> Pace:
+def resume(trainer: Any, record: Record, batches: int) -> dict[int, Pace]:
+    """The pace of each step-based scheduler, by its number."""
+    if record.batches_per_epoch is None or record.accumulation is None:
+        return {}
+    before = _steps_left(trainer, record.batches_per_epoch, record.batches, record.accumulation)
+    now = _steps_left(
+        trainer, trainer.num_training_batches, batches, trainer.accumulate_grad_batches
+    )
+    speed_up = Fraction(before, now) if before and now else Fraction(1)
+    total = trainer.estimated_stepping_batches
+    step = int(total) - now if 0 < total < math.inf else None
+    manual = not trainer.lightning_module.automatic_optimization
+    paces = {}
+    for i, config in enumerate(trainer.lr_scheduler_configs[: len(record.schedules)]):
+        # Under manual optimization only its count shows how often the user steps it.
+        by_hand = manual and getattr(config.scheduler, "last_epoch", 0) > record.epoch + 1
+        if (config.interval == "step" or by_hand) and not config.reduce_on_plateau:
+            paces[i] = _resume_one(config.scheduler, record.schedules[i], speed_up, step)
+    return paces
+
+
+def _steps_left(trainer: Any, per_epoch: float, batches: int, accumulation: int) -> int:
+    """Until training ends, or in one epoch if it never does. 0 if that is unknown."""
+    if math.isinf(per_epoch):
+        return 0
+    each = ceil_div(int(per_epoch), accumulation)
+    limits: list[int] = [trainer.max_steps - trainer.global_step] if trainer.max_steps >= 0 else []
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+        done = each if batches == per_epoch else batches // accumulation
+        limits.append((trainer.max_epochs - trainer.current_epoch) * each - done)
+    return max(0, min(limits, default=each))
+
+
+def _resume_one(
+    scheduler: Any, saved: dict[str, Any], speed_up: Fraction, step: int | None
+) -> Pace:
     """`speed_up` is old steps left over new steps left, and `step` where a new run would be."""
     if speed_up != 1 and step is not None and _probe(scheduler) != saved["lambdas"]:
         scheduler.last_epoch = step - 1
