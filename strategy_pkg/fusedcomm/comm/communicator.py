@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fusedcomm.comm.trace import instrument
+
 Op = Literal["sum", "average", "product", "min", "max", "band", "bor", "bxor", "adasum"]
 Tensors = Sequence[Tensor]
 
@@ -50,6 +52,9 @@ class Communicator(ABC):
     size: int
     job_ranks: Sequence[int]  # each rank's number in the whole job, which errors use
     timeout: float
+
+    def __init_subclass__(cls) -> None:
+        instrument(cls)
 
     @abstractmethod
     def allreduce(
