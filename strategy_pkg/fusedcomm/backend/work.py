@@ -60,7 +60,9 @@ class Work(dist.Work):
     def get_future(self) -> Future[Any]:
         if self._future is None:
             # Future.set_exception crashes DDP's reducer; an error raised in a callback does not.
-            ended: Future[None] = Future()
+            # Given the devices, a future orders its waiters' streams after its callback's.
+            devices = {tensor.device for tensor in self._outputs if tensor.is_cuda}
+            ended: Future[None] = Future(devices=list(devices))
             handle, outputs, notifier = self._handle, self._outputs, self._notifier
             self._future = ended.then(lambda _: outputs if handle.wait() else [])
             complete = partial(_complete, handle, ended)

@@ -130,6 +130,10 @@ class Communicator(ABC):
         """The job ranks that are known to have died. Never blocks."""
 
     @abstractmethod
+    def failure(self) -> str:
+        """What later calls will raise, or nothing. Never blocks."""
+
+    @abstractmethod
     def drain(self) -> None:
         """Waits for every collective that this rank has started."""
 

@@ -7,6 +7,8 @@ import torch.distributed as dist
 
 from fusedcomm import _core
 from fusedcomm.comm.communicator import Communicator
+from fusedcomm.comm.cuda import system
+from fusedcomm.comm.cuda.communicator import CudaCommunicator
 from fusedcomm.comm.handshake import CannotShare
 from fusedcomm.comm.host import HostCommunicator
 from fusedcomm.comm.network.hierarchy import HierarchicalCommunicator
@@ -47,4 +49,4 @@ def connect(
         comm = over([[alone] for alone in range(len(places))])
     # The rank that serves the store must not exit while another is still reading from it.
     comm.barrier("start-up")
-    return comm
+    return CudaCommunicator(comm, store) if system.has_devices() else comm

@@ -23,11 +23,15 @@ def convert(target: Tensor, source: Tensor, scale: float = 1.0) -> bool:
         )
         if finite is not None:
             return finite
-    with torch.no_grad():
-        if scale != 1:
-            source = source.to(torch.promote_types(source.dtype, target.dtype)) * scale
-        target.copy_(source)
-        return not target.is_cpu or bool(target.isfinite().all())
+    convert_with_torch(target, source, scale)
+    return not target.is_cpu or bool(target.isfinite().all())
+
+
+@torch.no_grad()
+def convert_with_torch(target: Tensor, source: Tensor, scale: float) -> None:
+    if scale != 1:
+        source = source.to(torch.promote_types(source.dtype, target.dtype)) * scale
+    target.copy_(source)
 
 
 def _same_order(a: Tensor, b: Tensor) -> bool:

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.convert import convert
-from fusedcomm.training.buckets import plan_buckets
-from fusedcomm.training.open_bucket import OpenBucket
+from fusedcomm.training.buckets import Bucket, plan_buckets
 
 
 def trainable_parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -40,7 +39,7 @@ class AdasumStep:
         self._comm, self._compression, self._combine = comm, compression, combine
         self._kinds: list[tuple[Any, ...]] = []
         self._starts: dict[Tensor, Tensor] = {}
-        self._buckets: list[OpenBucket] = []
+        self._buckets: list[Bucket] = []
         self._begun = False
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
@@ -98,9 +97,7 @@ class AdasumStep:
     def _lay_out(self, parameters: list[Tensor]) -> None:
         self._starts = {parameter: torch.empty_like(parameter) for parameter in parameters}
         plan = plan_buckets(parameters, range(len(parameters)), math.inf)
-        self._buckets = [
-            OpenBucket([parameters[i] for i in part], self._compression) for part in plan
-        ]
+        self._buckets = [Bucket([parameters[i] for i in part], self._compression) for part in plan]
 
 
 def overflowed(optimizer: Optimizer) -> bool:

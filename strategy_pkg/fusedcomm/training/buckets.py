@@ -44,7 +44,7 @@ class Bucket:
     After a reduction `.grad` may point into the buffer, which saves copying the result out. If
     anything still refers to that memory when the next reduction begins, it keeps the memory, and
     this bucket copies its results out from then on. So the buffer is never written while autograd
-    or the user can see it.
+    or the user can see it. `views` lasts until the next `claim` or `relocate`.
     """
 
     def __init__(self, parameters: Sequence[Tensor], compression: str | None) -> None:
@@ -69,25 +69,36 @@ class Bucket:
     def relocate(self, comm: Communicator) -> None:
         """A blocking collective, between reductions. Moves to the channel's fastest memory."""
         device = self.flat.device
-        del self.flat, self._views, self._storage
+        del self.flat, self.views, self._storage
         self._use(comm.allocate(self._numel, self._dtype, device).zero_())
         self.relocated = True
 
     def pack(self, position: int, gradient: Tensor | None, scale: float = 1.0) -> bool:
         """None counts as zero. Returns False if the packed values are known not to be finite."""
         if gradient is None:
-            self._views[position].zero_()
+            self.views[position].zero_()
             return True
-        return convert(self._views[position], gradient, scale)
+        return convert(self.views[position], gradient, scale)
 
-    def unpack(self, position: int, scale: float = 1.0) -> None:
-        parameter, view = self.parameters[position], self._views[position]
+    def seal(self) -> Tensor:
+        """Call after the last `pack` of a reduction. Returns the buffer to reduce."""
+        return self.flat
+
+    def unpack(self, positions: Sequence[int], scale: float = 1.0) -> None:
         if self._lends and self.relocated and scale == 1:
-            parameter.grad = view.detach()
+            for position in positions:
+                self.parameters[position].grad = self.views[position].detach()
             return
-        if parameter.grad is None:
-            parameter.grad = torch.empty_like(parameter)
-        convert(parameter.grad, view, scale)
+        gradients = []
+        for parameter in (self.parameters[position] for position in positions):
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+            gradients.append(parameter.grad)
+        self._copy_out(gradients, [self.views[position] for position in positions], scale)
+
+    def _copy_out(self, gradients: list[Tensor], views: list[Tensor], scale: float) -> None:
+        for gradient, view in zip(gradients, views, strict=True):
+            convert(gradient, view, scale)
 
     def _use_private_buffer(self) -> None:
         device = self.parameters[0].device
@@ -96,7 +107,7 @@ class Bucket:
 
     def _use(self, flat: Tensor) -> None:
         self.flat = flat
-        self._views = [
+        self.views = [
             flat.as_strided(parameter.shape, strides, offset)
             for parameter, strides, offset in zip(
                 self.parameters, self._strides, self._offsets, strict=True

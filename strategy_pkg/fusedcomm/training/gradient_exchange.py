@@ -19,7 +19,8 @@ from fusedcomm.ops.sparse import start_sparse_allreduce
 from fusedcomm.ops.team import Team
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import trainable_parameters
-from fusedcomm.training.buckets import Bucket, plan_buckets
+from fusedcomm.training.buckets import plan_buckets
+from fusedcomm.training.device_bucket import new_bucket
 from fusedcomm.training.exchange import Settings, TeamExchange
 
 # A parameter's flags, which are ORed over the ranks.
@@ -69,7 +70,7 @@ class GradientExchange(TeamExchange):
         self._parameters = parameters = trainable_parameters(self._optimizer)
         dense = [parameter for parameter in parameters if parameter not in self._sparse]
         in_buckets, self._compression = self.settings.split_compression()
-        self._buckets = [Bucket(part, in_buckets) for part in _plan(dense, self.settings.groups)]
+        self._buckets = [new_bucket(p, in_buckets) for p in _plan(dense, self.settings.groups)]
         self._places = {
             parameter: (number, position)
             for number, bucket in enumerate(self._buckets)
@@ -119,7 +120,7 @@ class GradientExchange(TeamExchange):
         if not self._missing[number]:
             what = f"gradient bucket {number}, from {self._label(bucket.parameters[0])}"
             op = self.settings.op
-            self._handles[number] = self._start(what, [bucket.flat], op, self._compression)
+            self._handles[number] = self._start(what, [bucket.seal()], op, self._compression)
 
     def _finish_buckets(self) -> list[int]:
         """Returns each parameter's flags."""
@@ -149,6 +150,7 @@ class GradientExchange(TeamExchange):
 
     def _unpack(self, flags: list[int]) -> None:
         loose = []
+        positions: list[list[int]] = [[] for _ in self._buckets]
         for index, (parameter, flag) in enumerate(zip(self._parameters, flags, strict=True)):
             if flag & _SPARSE or (flag and parameter not in self._places):
                 name = f"{self._name}: sparse gradient {index}"
@@ -161,7 +163,9 @@ class GradientExchange(TeamExchange):
                 if parameter.grad is not None and parameter.grad.is_sparse:
                     parameter.grad = None
                 number, position = self._places[parameter]
-                self._buckets[number].unpack(position, self.settings.predivide)
+                positions[number].append(position)
+        for bucket, wanted in zip(self._buckets, positions, strict=True):
+            bucket.unpack(wanted, self.settings.predivide)
         for parameter, handle, flag in loose:
             parameter.grad = handle.result() if flag & _SPARSE else handle.result().to_dense()
         self._sparse.update(parameter for parameter, _, _ in loose)

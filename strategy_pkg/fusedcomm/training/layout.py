@@ -6,14 +6,15 @@ from torch import Tensor
 
 from fusedcomm.comm import Communicator, Handle, Op
 from fusedcomm.options import Options
-from fusedcomm.training.buckets import Bucket, plan_buckets
+from fusedcomm.training.buckets import plan_buckets
+from fusedcomm.training.device_bucket import DeviceBucket, new_bucket
 
 
 class Layout:
     def __init__(self, parameters: Sequence[Tensor], members: list[int], options: Options) -> None:
         self.plan = plan_buckets(parameters, members, options.fusion_threshold_mb)
         self.buckets = [
-            Bucket([parameters[index] for index in indices], options.compression)
+            new_bucket([parameters[index] for index in indices], options.compression)
             for indices in self.plan
         ]
         # For each parameter index, its bucket's number and its position in that bucket.
@@ -26,13 +27,23 @@ class Layout:
             f"gradient bucket {number}, layout {bucket.layout_digest:08x}"
             for number, bucket in enumerate(self.buckets)
         ]
+        self._on_device = {
+            number: bucket
+            for number, bucket in enumerate(self.buckets)
+            if isinstance(bucket, DeviceBucket)
+        }
+        self._first_held = len(self.buckets)
         self.packed: set[int] = set()
         self.handles: list[Handle] = []
         self._missing: list[int] = []
 
-    def begin(self) -> None:
+    def begin(self, hold: bool) -> None:
+        """With `hold`, no bucket on a device is launched before backward has ended."""
         for bucket in self.buckets:
             bucket.claim()
+        # Until `relocate`, the channel may have yet to connect the devices, which waits for peers.
+        held = (n for n, bucket in self._on_device.items() if hold or not bucket.relocated)
+        self._first_held = next(held, len(self.buckets))
         self.packed.clear()
         self.handles.clear()
         self._missing = [len(indices) for indices in self.plan]
@@ -45,14 +56,30 @@ class Layout:
 
     def launch_full_buckets(self, comm: Communicator, op: Op) -> None:
         """Only in order, because the channel matches the ranks' calls by their order."""
-        while len(self.handles) < len(self.buckets) and not self._missing[len(self.handles)]:
+        while len(self.handles) < self._first_held and not self._missing[len(self.handles)]:
             self.launch(len(self.handles), comm, op)
 
     def launch(self, number: int, comm: Communicator, op: Op) -> None:
-        flat = self.buckets[number].flat
+        flat = self.buckets[number].seal()
         self.handles.append(comm.allreduce([flat], op, self._labels[number], blocking=False))
 
     def wait(self) -> None:
         for handle in self.handles:
             handle.wait()
         self.handles.clear()
+
+    def unpack(self, indices: list[int], scale: float) -> None:
+        positions: list[list[int]] = [[] for _ in self.buckets]
+        for index in indices:
+            number, position = self.places[index]
+            positions[number].append(position)
+        for bucket, wanted in zip(self.buckets, positions, strict=True):
+            bucket.unpack(wanted, scale)
+
+    def not_finite_earlier(self) -> list[int]:
+        """The parameters whose gradient, on a device, was not finite in an earlier reduction."""
+        return [self.plan[n][at] for n, b in self._on_device.items() for at in b.read_flags()]
+
+    def request_flags(self) -> None:
+        for bucket in self._on_device.values():
+            bucket.request_flags()

@@ -23,6 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fusedcomm._torch_private import after_outermost_backward, current_backward_id
 from fusedcomm.comm import CommError, Communicator, Op, name_ranks
+from fusedcomm.comm.cuda.nccl import NcclLink
 from fusedcomm.comm.gather import allgather_object, as_tensor
 from fusedcomm.options import Options
 from fusedcomm.training.layout import Layout
@@ -116,6 +117,7 @@ class Reducer:
         self._trainable = b""
         self._backward_id = -1
         self._contributes = False
+        self._nccl_launches = NcclLink.launches
 
     def _add_hooks(self, index: int, parameter: Tensor) -> None:
         # A frozen parameter may train later, but takes a hook only while it requires a gradient.
@@ -171,7 +173,9 @@ class Reducer:
                 del self._layouts[next(iter(self._layouts))]
         self._layout = self._layouts[trainable] = layout
         self._trainable = trainable
-        layout.begin()
+        # A collective in forward may have a twin in backward. Ranks whose hooks come in different
+        # orders would put their buckets on different sides of it, and NCCL would deadlock.
+        layout.begin(hold=NcclLink.launches != self._nccl_launches)
         return layout
 
     def _pack(self, layout: Layout, index: int, gradient: Tensor | None) -> None:
@@ -219,6 +223,9 @@ class Reducer:
                 flags[index] |= SPARSE * gradient.is_sparse
                 if layout is not None and index not in layout.packed:
                     self._pack(layout, index, gradient)  # only an earlier micro-batch used it
+        if layout is not None and self.warn_if_not_finite:
+            for index in layout.not_finite_earlier():
+                flags[index] |= NOT_FINITE
         merged = flags + bytes(self._comm.size)
         merged[len(flags) + self._comm.rank] = self._contributes or layout is not None
         if layout is not None:
@@ -251,9 +258,9 @@ class Reducer:
                         self._pack(layout, index, self._share(index))
                 layout.launch(number, self._channel, self._op)
         layout.wait()
-        for index in wanted:
-            number, position = layout.places[index]
-            layout.buckets[number].unpack(position, scale)
+        layout.unpack(wanted, scale)
+        if self.warn_if_not_finite:
+            layout.request_flags()
         for indices, bucket in zip(layout.plan, layout.buckets, strict=True):
             if flags[indices[0]] & MISPLACED:
                 bucket.relocate(self._channel)

@@ -165,6 +165,9 @@ class HierarchicalCommunicator(Communicator):
     def dead_ranks(self) -> list[int]:
         return self._host.dead_ranks()
 
+    def failure(self) -> str:
+        return self._host.failure()
+
     def drain(self) -> None:
         for task in self._tasks:
             task.wait()

@@ -1,0 +1,110 @@
+"""The collectives on lists of device tensors, over any link. All work on the current stream."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from fusedcomm.comm.communicator import Op, Tensors
+from fusedcomm.comm.cuda.kernels import FLOATS
+from fusedcomm.comm.cuda.link import Link
+from fusedcomm.comm.cuda.parcel import Parcel, padded_bytes
+from fusedcomm.comm.cuda.self_test import kernels_for
+from fusedcomm.comm.cuda.shard import Shard
+
+_COMPLEX = (torch.complex64, torch.complex128)
+_INTEGERS = (torch.int32, torch.int64)
+# What every link can reduce. Adasum of float64 needs the host's guard against overflow.
+REDUCIBLE: dict[str, tuple[torch.dtype, ...]] = {
+    "sum": (*FLOATS, *_INTEGERS, *_COMPLEX),
+    "average": (*FLOATS, *_COMPLEX),
+    "product": (*FLOATS, *_INTEGERS),
+    "min": (*FLOATS, *_INTEGERS),
+    "max": (*FLOATS, *_INTEGERS),
+    "adasum": (torch.float16, torch.bfloat16, torch.float32),
+}
+
+
+class Collectives:
+    def __init__(self, link: Link) -> None:
+        self._link, self._device = link, link.device
+        self._shard = lru_cache(maxsize=64)(
+            partial(Shard, rank=link.rank, size=link.size, device=link.device)
+        )
+
+    def allreduce(self, tensors: Tensors, op: Op) -> None:
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        if self._link.size == 1:
+            return
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+            if op == "adasum":
+                self._adasum(alike)
+            else:
+                parcel = Parcel([alike], self._device, exact=True)
+                self._link.allreduce(parcel.pack().view(dtype.to_real()), op)
+                parcel.unpack()
+
+    def broadcast(self, tensors: Tensors, root: int) -> None:
+        if self._link.size > 1 and padded_bytes(tensors):
+            parcel, sends = Parcel([tensors], self._device, exact=True), self._link.rank == root
+            self._link.broadcast(parcel.pack() if sends else parcel.flat, root)
+            if not sends:
+                parcel.unpack()
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors) -> None:
+        parcel = Parcel(outputs, self._device, equal=True)
+        if len(parcel.flat):
+            kernels_for(self._device).convert(parcel.places(self._link.rank, inputs), inputs)
+            self._link.allgather(parcel.flat)
+            parcel.unpack()
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], op: Op) -> None:
+        """All tensors have one dtype."""
+        sizes = {padded_bytes(part) for part in inputs}
+        if sizes == {0}:
+            return
+        dtype = next(tensor.dtype for part in inputs for tensor in part).to_real()
+        even = len(sizes) == 1
+        source = Parcel(inputs, self._device, borrowed=even)
+        whole = source.pack()
+        if even:
+            result = Parcel([outputs], self._device)
+            self._link.reduce_scatter(result.flat.view(dtype), whole.view(dtype), op)
+            result.unpack()
+        else:
+            self._link.allreduce(whole.view(dtype), op)
+            kernels_for(self._device).convert(outputs, source.places(self._link.rank, outputs))
+
+    def alltoall(self, outputs: Sequence[Tensors], inputs: Sequence[Tensors]) -> None:
+        result, source = Parcel(outputs, self._device), Parcel(inputs, self._device)
+        self._link.alltoall(result.flat, result.sizes, source.pack(), source.sizes)
+        result.unpack()
+
+    def _adasum(self, tensors: list[Tensor]) -> None:
+        """Each rank climbs the tree for one shard. Levels between leaves and root are float64."""
+        link, kernels, size = self._link, kernels_for(self._device), self._link.size
+        shard = self._shard(tuple(tensor.numel() for tensor in tensors))
+        flat = torch.zeros(size * shard.columns, dtype=tensors[0].dtype, device=self._device)
+        places = [
+            flat[at : at + tensor.numel()].view(tensor.shape)
+            for at, tensor in zip(shard.offsets, tensors, strict=True)
+        ]
+        kernels.convert(places, tensors)
+        rows, lengths = flat.new_empty(size, shard.columns), [shard.columns] * size
+        link.alltoall(rows.view(-1), lengths, flat, lengths)
+        width = 1
+        while width < size:
+            mine = kernels.measure(shard, rows, size, width)
+            sums = mine.new_empty(size, *mine.shape)
+            sums[link.rank] = mine
+            link.allgather(sums.view(-1))
+            if 2 * width < size:
+                joined = sums.new_empty((len(rows) + 1) // 2, shard.columns)
+            else:
+                joined = link.own_part(flat)[None]
+            kernels.combine(shard, rows, size, width, sums, joined)
+            rows, width = joined, 2 * width
+        link.allgather(flat)
+        kernels.convert(tensors, places)

@@ -1,0 +1,69 @@
+"""All that this package asks of the machine. Tests replace it, to run the rest without a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def has_devices() -> bool:
+    # Unlike is_available, this does not initialise CUDA, which would break a later fork.
+    return torch.version.cuda is not None and torch.cuda.device_count() > 0
+
+
+def holds(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def card(device: torch.device) -> str:
+    """The same for all processes that use this GPU, whatever its index is for them."""
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def streams(device: torch.device) -> Any:
+    """The module with this device's `Stream`, `Event`, `stream` and `current_stream`."""
+    return torch.get_device_module(device)
+
+
+def new_stream(device: torch.device) -> Any:
+    """Of high priority, so that communication is not queued behind backward's kernels."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def mark(device: torch.device) -> Any:
+    """An event that follows all that has been enqueued on the current stream."""
+    event = streams(device).Event()
+    event.record(streams(device).current_stream(device))
+    return event
+
+
+def keep_for(stream: Any, tensor: Tensor) -> None:
+    """Keeps the allocator from reusing the tensor's memory while this stream has work on it."""
+    tensor.record_stream(stream)
+
+
+@contextmanager
+def queue(device: torch.device) -> Iterator[tuple[int, int]]:
+    """The current stream as `_cuda` takes it. Undoes that module's change of device."""
+    with torch.cuda.device(device):
+        yield device.index, torch.cuda.current_stream(device).cuda_stream
+
+
+def pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on the device, for which the host does not wait."""
+    target = torch.empty_like(tensor, device=device)
+    return target.copy_(pinned_like(target).copy_(tensor), non_blocking=True)
+
+
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    if not dist.is_nccl_available():
+        raise RuntimeError("this build of torch has no NCCL")
+    return dist.ProcessGroupNCCL(store, rank, size, timeout)  # type: ignore[arg-type]
