@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 BUILD := build/$(notdir $(VENV))-$(firstword $(shell echo '$(VENV)' | cksum))
 PIP := $(BIN)/python -m pip install --quiet $$(test -f $(VENV)/fusedcomm-pinned && echo -c constraints.txt)
 CPP := $(shell find csrc $(wildcard tests benchmarks) -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CMAKE_FILES := CMakeLists.txt csrc/cuda/CMakeLists.txt csrc/cuda/optional.cmake
 WERROR ?= OFF
 
 .PHONY: train test test-torch soak stress bench install lint format clean
@@ -46,7 +47,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	touch $(VENV)/fusedcomm-pinned
 
-$(BUILD)/installed-werror-$(WERROR): pyproject.toml constraints.txt CMakeLists.txt $(filter csrc/%,$(CPP)) $(VENV)/fusedcomm-tools
+$(BUILD)/installed-werror-$(WERROR): pyproject.toml constraints.txt $(CMAKE_FILES) $(filter csrc/%,$(CPP)) $(VENV)/fusedcomm-tools
 	$(PIP) --no-build-isolation --editable '.[examples,dev]' \
 		--config-settings build-dir=$(BUILD) --config-settings cmake.define.FUSEDCOMM_WERROR=$(WERROR)
 	touch $@
@@ -57,13 +58,16 @@ $(VENV)/fusedcomm-tools: constraints.txt | $(BIN)/python
 
 export PATH := $(BIN):$(PATH)
 
+include cuda.mk
+
+# clang-tidy leaves out csrc/cuda, whose headers are there only with a CUDA toolkit.
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
-	printf '%s\n' $(filter csrc/%.cpp,$(CPP)) | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
+	printf '%s\n' $(filter-out csrc/cuda/%,$(filter csrc/%.cpp,$(CPP))) | xargs -P "$$(nproc)" -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)
 
 format: install
 	$(BIN)/ruff format

@@ -1,0 +1,62 @@
+"""The kernels' values and addresses."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fusedcomm._core import DTYPES
+from fusedcomm.comm.cuda.kernels import NativeKernels
+from tests.cuda.machine import BUILD, ON_GPU, ROOT, take_device
+from tests.ranks import run_ranks
+
+
+def sanitized():
+    libraries = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def run_checks(*arguments):
+    # Address randomisation leaves the sanitizer no room on some kernels, but may not be optional.
+    fixed = ["setarch", "-R"] * (subprocess.call(["setarch", "-R", "true"]) == 0)
+    command = [*fixed, sys.executable, *arguments]
+    env = os.environ | ({} if ON_GPU else sanitized())
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=100)
+
+
+def test_the_kernels_match_the_cpus_and_stay_in_bounds():
+    result = run_checks("-m", "tests.cuda.kernel_checks", "sanitized")
+    assert result.returncode == 0, result.stderr
+    assert "match" in result.stdout
+
+
+@pytest.mark.skipif(ON_GPU, reason="checks the emulation itself")
+def test_the_sanitizer_sees_a_kernel_overrun():
+    program = (
+        f"import sys; sys.path.insert(0, {str(BUILD / 'sanitized')!r}); import _cuda, ctypes; "
+        "memory = ctypes.create_string_buffer(4000); at = ctypes.addressof(memory); "
+        f"_cuda.convert((0, 0), [(at, 0, 1001)], {DTYPES['float32']}, {DTYPES['float32']}, 1, 0)"
+    )
+    assert "heap-buffer-overflow" in run_checks("-c", program).stderr
+
+
+def test_layouts_that_the_kernel_cannot_take_are_converted_too():
+    def body(rank):
+        device = take_device()
+        image = torch.arange(120.0, device=device).view(2, 3, 4, 5)
+        last = image.contiguous(memory_format=torch.channels_last)
+        sources = [last, image, image[:, :, ::2], image.double(), image / 0]
+        targets = [torch.empty_like(last), torch.empty_like(last), image.new_empty(2, 3, 2, 5)]
+        targets += [image.half(), image.clone()]
+        flags = torch.zeros(5, dtype=torch.int32, device=device)
+        NativeKernels().convert(targets, sources, 2.0, flags)
+        for target, source in zip(targets, sources, strict=True):
+            torch.testing.assert_close(target, (2 * source).to(target.dtype), equal_nan=True)
+        return flags.tolist()
+
+    assert run_ranks(1, body, backend=None) == [[0, 0, 0, 0, 1]]

@@ -1,0 +1,286 @@
+"""Collectives on device tensors over every link, against gloo or a formula, and their failures."""
+
+import os
+import sys
+import threading
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fusedcomm import CommError
+from fusedcomm.backend.world import world_communicator
+from fusedcomm.comm.cuda import ipc, system
+from fusedcomm.comm.cuda.kernels import NativeKernels
+from fusedcomm.comm.cuda.self_test import kernel_problem
+from tests.cuda.machine import ON_GPU, cards_for, take_device
+from tests.operations import KINDS, Operation
+from tests.ranks import rank_outcomes, run_ranks
+from tests.test_adasum import assert_near, extended, tree
+
+NCCL, IPC, PINNED = "NCCL", "CUDA IPC", "pinned host memory"
+emulated = pytest.mark.skipif(ON_GPU, reason="breaks a part of the emulation")
+
+
+def on_link(link, size, body, prepare=None, run=run_ranks, cards=None, wish=None, **options):
+    """`body(rank, device)` on new ranks. `prepare(rank)` runs before they join."""
+    cards = cards or cards_for(link, size) or pytest.skip(f"needs {size} GPUs")
+
+    def joined(rank):
+        os.environ["FUSEDCOMM_CUDA_LINK"] = wish or ("host" if link == PINNED else "auto")
+        device = take_device(cards[rank])
+        ipc.SLOT_BYTES = 2**16  # so that most calls take several rounds
+        if prepare:
+            prepare(rank)
+        dist.init_process_group("fusedcomm", timeout=timedelta(seconds=60))
+        return body(rank, device)
+
+    return run(size, joined, backend=None, **options)
+
+
+def finish(link):
+    assert world_communicator().describe().endswith(link)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+class OnDevice(Operation):
+    def __init__(self, seed, device):
+        super().__init__(seed, dist.group.WORLD)
+        self.device = device
+
+    def _new(self, rows=None):
+        values = super()._new(rows)
+        moved = torch.empty_strided(
+            values.shape, values.stride(), dtype=values.dtype, device=self.device
+        )
+        return moved.copy_(values)
+
+
+def conform(device):
+    warnings.simplefilter("ignore", FutureWarning)
+    gloo, kinds = dist.new_group(backend="gloo"), set()
+    possible = set(KINDS) - ({"ring"} if gloo.size() == 1 else set())
+    for first in range(0, 160 if ON_GPU else 96, 8):
+        seeds = [s for s in range(first, first + 8) if Operation(s, gloo).kind in possible]
+        ours = [OnDevice(seed, device) for seed in seeds]
+        in_flight = [operation.start() for operation in ours]
+        for seed, operation, wait in reversed([*zip(seeds, ours, in_flight, strict=True)]):
+            got, want = wait(), Operation(seed, gloo, reference=True).start()()
+            torch.testing.assert_close(
+                got, want, rtol=0, atol=0, check_device=False, msg=f"{operation.kind} {seed}"
+            )
+            kinds.add(operation.kind)
+    assert kinds == possible
+
+
+def mix_dtypes(rank, device):
+    comm, size = world_communicator(), dist.get_world_size()
+    dtypes = torch.float16, torch.float64, torch.complex64, torch.float16
+    tensors = [torch.full((n,), rank, dtype=d, device=device) for n, d in enumerate(dtypes, 3)]
+    comm.allreduce(tensors, "average")
+    assert all(tensor.eq((size - 1) / 2).all() for tensor in tensors)
+    dtypes = torch.bool, torch.float64, torch.int16
+    tensors = [torch.tensor(rank == size - 1, dtype=dtype, device=device) for dtype in dtypes]
+    comm.broadcast(tensors, size - 1)
+    assert all(tensor.item() == 1 for tensor in tensors)
+    short, on_host = torch.tensor([1 << rank], dtype=torch.int16, device=device), torch.tensor([1])
+    comm.allreduce([short], "bor")
+    comm.allreduce([on_host])
+    assert short.item() == 2**size - 1 and on_host.item() == size
+    with pytest.raises(ValueError, match=f"rank {rank}.* expanded"):
+        comm.allreduce([torch.ones(1, device=device).expand(3)])
+
+
+def follow_adasums_definition(rank, device):
+    generator, size = torch.Generator().manual_seed(0), dist.get_world_size()
+    shapes = [(1, torch.float32), (50_001, torch.float32), (77, torch.bfloat16), (9, torch.float32)]
+    matrices = [(torch.randn(size, n, generator=generator) + 1).to(dtype) for n, dtype in shapes]
+    matrices[-1][0] = 0
+    tensors = [matrix[rank].to(device, copy=True) for matrix in matrices]
+    world_communicator().allreduce(tensors, "adasum")
+    for tensor, matrix in zip(tensors, matrices, strict=True):
+        assert_near(tensor.cpu(), tree(extended(matrix)), 2)
+    return [tensor.tolist() for tensor in tensors]
+
+
+def order_streams(rank, device):
+    """The input is still being made, on a side stream, and its memory is wanted again at once."""
+    size = dist.get_world_size()
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        source, gathered = (
+            torch.zeros(2**16, device=device),
+            torch.zeros(size, 2**16, device=device),
+        )
+        torch.cuda._sleep(10**8)
+        source += rank + 1
+        future = dist.all_gather(list(gathered), source, async_op=True).get_future()
+        del source
+        torch.full((2**16,), -1.0, device=device)
+        future.wait()
+        assert gathered.mean(1).tolist() == list(range(1, size + 1))
+
+
+LAYOUTS = [(IPC, 3), (PINNED, 3), (NCCL, 3), (NCCL, 1)]
+if ON_GPU and (COUNT := torch.cuda.device_count()) not in (1, 3):
+    LAYOUTS.append((NCCL, COUNT))
+
+
+@pytest.mark.parametrize(("link", "size"), LAYOUTS)
+def test_every_collective_gives_what_gloo_or_its_definition_does(link, size):
+    def body(rank, device):
+        assert kernel_problem(device) == ""
+        mix_dtypes(rank, device)
+        combined = follow_adasums_definition(rank, device)
+        if ON_GPU:
+            order_streams(rank, device)
+        else:
+            system.holds = lambda tensor: True
+        conform(device)
+        finish(link)
+        return combined
+
+    first, *others = on_link(link, size, body)
+    assert all(other == first for other in others)
+
+
+def sum_and_warnings(rank, device):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for comm in world_communicator(), world_communicator().new_channel():
+            tensor = torch.full((5,), rank + 1.0, device=device)
+            comm.allreduce([tensor])
+            assert tensor.eq(3).all()
+        follow_adasums_definition(rank, device)
+    return comm.describe(), [str(warning.message) for warning in caught]
+
+
+def test_ipc_between_cards_is_used_only_on_request():
+    cards = cards_for(NCCL, 2) or pytest.skip("needs 2 GPUs")
+    for link, wish in (NCCL, "auto"), (IPC, "ipc"):
+        described, said = on_link(link, 2, sum_and_warnings, cards=cards, wish=wish)[0]
+        assert described.endswith(link) or f"{IPC} cannot be used" in said[0]
+        assert ON_GPU or not said
+
+
+def lose_kernels(rank):
+    if rank == 1:
+        vars(sys.modules["fusedcomm"]).pop("_cuda", None)
+        sys.modules["fusedcomm._cuda"] = None
+
+
+def spoil_kernels(rank):
+    if rank == 1:
+        NativeKernels.reduce = lambda self, target, sources, op: target.zero_()
+
+
+def spoil_handles(rank):
+    if rank == 1:
+        gather = ipc.allgather_bytes
+        ipc.allgather_bytes = lambda *arguments: [b"" for _ in gather(*arguments)]
+
+
+def spoil_reads(rank):
+    if rank == 1:
+        ipc.IpcLink._read = lambda self, reads: None
+
+
+def spoil_nccl(rank):
+    def refuse(*_):
+        raise RuntimeError("no NCCL here")
+
+    system.nccl_group = refuse
+
+
+@pytest.mark.parametrize(
+    ("link", "fault", "fallback", "words"),
+    [
+        (NCCL, lose_kernels, NCCL, "kernels cannot be used on rank 1 (they were not built"),
+        (IPC, spoil_kernels, PINNED, "on rank 1 (the reduce kernel gave a wrong"),
+        (IPC, spoil_reads, PINNED, "IPC cannot be used on rank 1 (its self-test"),
+        (IPC, spoil_handles, PINNED, "these are not IPC handles"),
+        (NCCL, spoil_nccl, PINNED, "NCCL cannot be used on ranks 0-1 (no NCCL here)"),
+    ],
+)
+def test_all_ranks_fall_back_with_one_warning(link, fault, fallback, words):
+    results = on_link(link, 2, sum_and_warnings, fault)
+    assert all(described.endswith(fallback) for described, _ in results)
+    (said,) = (message for _, messages in results for message in messages)
+    assert words in said
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_cpu_tensor_against_a_cuda_tensor_is_named(warm):
+    def body(rank, device):
+        if warm:
+            dist.all_reduce(torch.ones(1, device=device))
+        if rank == 1:
+            device, system.holds = "cpu", lambda tensor: False
+        dist.all_reduce(torch.ones(4, device=device))
+
+    for outcome in on_link(IPC, 2, body, run=rank_outcomes):
+        assert outcome.kind == "CommError"
+        assert "on cuda" in outcome.message and "rank 1" in outcome.message
+
+
+@pytest.mark.parametrize("link", [IPC, NCCL])
+def test_a_peers_death_is_named(link):
+    def body(rank, device):
+        dist.all_reduce(tensor := torch.ones(4, device=device))
+        tensor.tolist()
+        dist.barrier()
+        if rank == 1:
+            os._exit(1)
+        with pytest.raises(CommError, match=r"[Rr]ank 1"):
+            dist.all_reduce(tensor)
+        return "raised"
+
+    assert on_link(link, 2, body, run=rank_outcomes)[0] == "raised"
+
+
+class Stuck:
+    """Like NCCL, it takes a call at once, and the device then waits until the group is aborted."""
+
+    def __init__(self):
+        self.launched, self.aborted = threading.Event(), threading.Event()
+        self.abort, self.query = self.aborted.set, self.aborted.is_set
+
+    def allreduce(self, *_):
+        self.launched.set()
+        return self
+
+    def wait(self):
+        pass
+
+
+@emulated
+@pytest.mark.parametrize("fault", ["mismatch", "death"])
+def test_nccl_launches_at_once_and_is_aborted_when_a_peer_fails(fault):
+    def body(rank, device):
+        comm, side = world_communicator(), world_communicator().new_channel()
+        comm.allreduce([torch.ones(1)])
+        comm._lane.link._group = stuck = Stuck()
+        system.mark = lambda device: stuck
+        if rank == 1:
+            side.barrier()
+        comm.allreduce([torch.ones(4 + rank * (fault == "mismatch"))], blocking=False)
+        assert stuck.launched.is_set()
+        if rank == 0:
+            side.barrier()
+        if fault == "death" and rank == 1:
+            time.sleep(0.2)
+            os._exit(1)
+        assert stuck.aborted.wait(20)
+        comm.allreduce([torch.ones(1)])
+
+    outcome = on_link(NCCL, 2, body, run=rank_outcomes)[0]
+    assert outcome.kind == "CommError"
+    assert ("float32[5" if fault == "mismatch" else "ank 1") in outcome.message
+
+
+def test_an_unknown_link_is_refused():
+    outcomes = on_link(IPC, 2, sum_and_warnings, run=rank_outcomes, wish="nvlink")
+    assert all("FUSEDCOMM_CUDA_LINK is 'nvlink' on rank 0" in each.message for each in outcomes)
