@@ -20,6 +20,7 @@ from tests.cuda.machine import ON_GPU, cards_for, take_device
 from tests.operations import KINDS, Operation
 from tests.ranks import rank_outcomes, run_ranks
 from tests.test_adasum import assert_near, extended, tree
+from tests.transports import on_hosts
 
 NCCL, IPC, PINNED = "NCCL", "CUDA IPC", "pinned host memory"
 emulated = pytest.mark.skipif(ON_GPU, reason="breaks a part of the emulation")
@@ -156,6 +157,12 @@ def sum_and_warnings(rank, device):
             assert tensor.eq(3).all()
         follow_adasums_definition(rank, device)
     return comm.describe(), [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("link", [NCCL, PINNED])
+def test_ranks_may_be_on_several_hosts(link):
+    for described, said in on_link(link, 2, sum_and_warnings, env=on_hosts("ab")):
+        assert "gloo" in described and described.endswith(link) and not said
 
 
 def test_ipc_between_cards_is_used_only_on_request():
