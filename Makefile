@@ -52,8 +52,9 @@ $(BUILD)/installed-werror-$(WERROR): pyproject.toml constraints.txt $(CMAKE_FILE
 		--config-settings build-dir=$(BUILD) --config-settings cmake.define.FUSEDCOMM_WERROR=$(WERROR)
 	touch $@
 
+# Hydra's parser has no wheel, and without build isolation it is built by this setuptools.
 $(VENV)/fusedcomm-tools: constraints.txt | $(BIN)/python
-	$(PIP) scikit-build-core nanobind $$(command -v cmake >/dev/null || echo cmake)
+	$(PIP) scikit-build-core nanobind 'setuptools>=70.1' $$(command -v cmake >/dev/null || echo cmake)
 	touch $@
 
 export PATH := $(BIN):$(PATH)

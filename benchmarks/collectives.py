@@ -19,6 +19,7 @@ from torch import Tensor
 from benchmarks import peers
 from benchmarks.launch import join, on_ranks
 from benchmarks.turns import take_turns
+from benchmarks.workloads import resnet50_sizes
 
 NAMES = ["allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall", "adasum", "fused"]
 SIZES = [4, 2**12, 2**16, 2**20, 2**24, 2**26, 2**28]
@@ -85,22 +86,9 @@ def _checked_calls(
     return calls
 
 
-def _resnet50_sizes() -> list[int]:
-    sizes, channels = [64 * 3 * 49, 64, 64], 64
-    for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
-        for block in range(blocks):
-            convolutions = [(channels, width), (9 * width, width), (width, 4 * width)]
-            convolutions += [(channels, 4 * width)] * (block == 0)
-            sizes += [
-                n for inputs, outputs in convolutions for n in (inputs * outputs, outputs, outputs)
-            ]
-            channels = 4 * width
-    return [*sizes, 2048 * 1000, 1000]
-
-
 def _fused(dtype: torch.dtype) -> tuple[int, dict[str, peers.Call]]:
     """One allreduce of tensors shaped like ResNet-50's gradients."""
-    tensors: list[Tensor] = [torch.zeros(n, dtype=dtype) for n in _resnet50_sizes()]
+    tensors: list[Tensor] = [torch.zeros(n, dtype=dtype) for n in resnet50_sizes()]
     groups = {"fusedcomm": None, "gloo": dist.new_group(backend="gloo")}
     calls: dict[str, peers.Call] = {
         who: partial(dist.all_reduce_coalesced, tensors, group=g) for who, g in groups.items()

@@ -3,92 +3,114 @@
 python -m benchmarks.gpu
 """
 
-import statistics
-import time
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.turns import take_turns
+from benchmarks.workloads import WORKLOADS, Workload, resnet50_sizes
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.self_test import kernel_problem, kernels_for
 from fusedcomm.comm.cuda.shard import Shard
 from fusedcomm.options import Options
 from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.device_bucket import DeviceBucket
 
 Row = tuple[str, float, float]  # what is compared, the ratio, and its target
+_TURNS = 9
 
 
-def seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """The median of five series, each with the host's share of the time."""
-    times = []
-    for _ in range(6):  # the first warms up
-        system.streams(device).synchronize(device)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        system.streams(device).synchronize(device)
-        times.append((time.perf_counter() - start) / repeats)
-    return statistics.median(times[1:])
-
-
-def kernel_rows(device: torch.device, numel: int, repeats: int) -> list[Row]:
-    kernels, counts = kernels_for(device), [numel // 32] * 32
-    tensors = [torch.randn(count, device=device) for count in counts]
-    flat, rows = torch.empty(numel, device=device), torch.randn(2, numel, device=device)
-    views = list(flat.split(counts))
-    flags = torch.zeros(len(counts), dtype=torch.int32, device=device)
+def kernel_rows(device: torch.device, counts: list[int], turn_seconds: float) -> list[Row]:
+    """On a bucket of float32 tensors with so many elements."""
+    parameters = [torch.empty(count, device=device) for count in counts]
+    gradients = [torch.randn_like(parameter) for parameter in parameters]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    bucket, kernels = DeviceBucket(parameters, None), kernels_for(device)
     shard = Shard(counts, 0, 1, device)
+    rows, result = torch.randn(2, shard.columns, device=device), bucket.flat[: shard.columns]
     sums = torch.stack([kernels.measure(shard, rows, 2, 1)] * 2)
 
+    def pack() -> None:
+        for position, gradient in enumerate(gradients):
+            bucket.pack(position, gradient, 0.5)
+        bucket.seal()
+
     def with_torch() -> None:
-        torch._foreach_copy_(views, tensors)
-        flat.mul_(0.5)
+        torch._foreach_copy_(bucket.views, gradients)
+        bucket.flat.mul_(0.5)
 
     def adasum() -> None:
         kernels.measure(shard, rows, 2, 1)
-        kernels.combine(shard, rows, 2, 1, sums, flat[None])
+        kernels.combine(shard, rows, 2, 1, sums, result[None])
 
-    copy = seconds(lambda: flat.copy_(rows[0]), device, repeats)
-    pack = seconds(lambda: kernels.convert(views, tensors, 0.5, flags), device, repeats)
-    unpack = seconds(lambda: kernels.convert(tensors, views, 2.0), device, repeats)
+    contenders: dict[str, Callable[[], object]] = {
+        "copy": partial(result.copy_, rows[0]),
+        "pack": pack,
+        "torch": with_torch,
+        "unpack": partial(bucket.unpack, range(len(counts)), 2.0),
+        "adasum": adasum,
+    }
+    took = _medians(contenders, device, turn_seconds)
     return [
-        ("pack / copy bandwidth", copy / pack, 0.85),
-        ("unpack / copy bandwidth", copy / unpack, 0.85),
-        ("pack / _foreach_copy_ and scale", seconds(with_torch, device, repeats) / pack, 1),
+        ("copy, TB/s", 2 * result.nbytes / took["copy"] / 1e12, 0),
+        ("pack / copy bandwidth", took["copy"] / took["pack"], 0.85),
+        ("unpack / copy bandwidth", took["copy"] / took["unpack"], 0.85),
+        ("pack / _foreach_copy_ and scale", took["torch"] / took["pack"], 1),
         # It reads two rows twice and writes one, where a copy reads one and writes one.
-        ("Adasum / copy bandwidth", 2.5 * copy / seconds(adasum, device, repeats), 0.7),
+        ("Adasum / copy bandwidth", 2.5 * took["copy"] / took["adasum"], 0.7),
     ]
 
 
-def step_row(device: torch.device, width: int, repeats: int) -> Row:
-    dist.init_process_group("fusedcomm", store=dist.HashStore(), rank=0, world_size=1)
-    ours, theirs = (
-        nn.Sequential(*(nn.Linear(width, width) for _ in range(16))).to(device) for _ in range(2)
-    )
-    parallel = DataParallel(world_communicator(), ours, Options())
+def step_row(device: torch.device, workload: Workload, turn_seconds: float) -> Row:
+    network, batch, loss = workload
+    ours, batch = network.to(device), batch.to(device)
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    batch = torch.randn(256, width, device=device)
+    theirs = DistributedDataParallel(copy.deepcopy(ours), process_group=group)
+    parallel = DataParallel(world_communicator(), ours, Options())
 
-    def time_steps(model: nn.Module) -> float:
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        loss(model(batch)).backward()
+        optimizer.step()
 
-        def step() -> None:
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
-
-        return seconds(step, device, repeats)
-
+    contenders = {
+        name: partial(step, model, torch.optim.AdamW(model.parameters(), 1e-5))
+        for name, model in (("ours", ours), ("ddp", theirs))
+    }
     with parallel.reducing(True):
-        our_time = time_steps(ours)
-    their_time = time_steps(DistributedDataParallel(theirs, process_group=group))
+        took = _medians(contenders, device, turn_seconds)
     parallel.close()
-    dist.destroy_process_group()
-    return "one-rank steps / DDP's", their_time / our_time, 1
+    return "one-rank steps / DDP's", took["ddp"] / took["ours"], 1
+
+
+def _medians(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, turn_seconds: float
+) -> dict[str, float]:
+    """Wall time, so the host's share counts too."""
+    finish = partial(system.streams(device).synchronize, device)
+    for call in [*contenders.values()] * 3:  # the first calls load code and lay out buckets
+        call()
+    finish()
+    timings = take_turns(contenders, _TURNS, turn_seconds, finish)
+    return {name: timing["median"] for name, timing in timings.items()}
+
+
+def _large_transformer() -> Workload:
+    layers = [nn.TransformerEncoderLayer(768, 12, 3072, 0, batch_first=True) for _ in range(12)]
+    return nn.Sequential(*layers), torch.randn(8, 512, 768), lambda output: output.square().mean()
+
+
+def _show(case: str, rows: list[Row]) -> None:
+    for name, ratio, target in rows:
+        verdict = f"   target {target:.2f}{'  MISSED' * (ratio < target)}" if target else ""
+        print(f"{case:20}{name:34}{ratio:6.2f}{verdict}", flush=True)
 
 
 def main() -> None:
@@ -98,8 +120,13 @@ def main() -> None:
     if problem := kernel_problem(device):
         raise SystemExit(f"The kernels cannot be used: {problem}")
     print(f"{torch.cuda.get_device_name(device)}. Higher is faster; targets are for an H100.")
-    for name, ratio, target in [*kernel_rows(device, 2**27, 20), step_row(device, 2048, 20)]:
-        print(f"{name:34}{ratio:6.2f}   target {target:.2f}{'' if ratio >= target else '  MISSED'}")
+    dist.init_process_group("fusedcomm", store=dist.HashStore(), rank=0, world_size=1)
+    _show("32 x 16 MiB", kernel_rows(device, [2**22] * 32, 0.03))
+    _show("ResNet-50", kernel_rows(device, resnet50_sizes(), 0.03))
+    _show("large transformer", [step_row(device, _large_transformer(), 0.3)])
+    for name in "transformer", "mlp":
+        _show(name, [step_row(device, WORKLOADS[name](), 0.15)])
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

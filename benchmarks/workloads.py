@@ -46,6 +46,20 @@ def gpt2() -> Workload:
     )
 
 
+def resnet50_sizes() -> list[int]:
+    """The number of elements in each of ResNet-50's 161 parameters."""
+    sizes, channels = [64 * 3 * 49, 64, 64], 64
+    for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
+        for block in range(blocks):
+            convolutions = [(channels, width), (9 * width, width), (width, 4 * width)]
+            convolutions += [(channels, 4 * width)] * (block == 0)
+            sizes += [
+                n for inputs, outputs in convolutions for n in (inputs * outputs, outputs, outputs)
+            ]
+            channels = 4 * width
+    return [*sizes, 2048 * 1000, 1000]
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mlp": partial(mlp, 784, 2048, 2048, 10),
     "transformer": transformer,

@@ -3,6 +3,7 @@
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch cannot fork once autograd has seen a GPU
 
 import lightning.pytorch  # noqa: F401
 import pytest

@@ -135,3 +135,7 @@ class PythonProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter_tensor_coalesced(self, *args: Any, **kwargs: Any) -> Any:
         return self.reduce_scatter_single_coalesced(*args, **kwargs)
+
+
+def raw_cuda_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)

@@ -32,6 +32,13 @@ def build_emulation():
     subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
 
 
+class LikeNccl(dist.ProcessGroupGloo):
+    def allreduce(self, tensors, options):
+        """On a copy: gloo's thread keeps its tensors a moment, and a bucket would seem in use."""
+        super().allreduce([total := tensors[0].clone()], options).wait()
+        tensors[0].copy_(total)
+
+
 def take_device(card=0, variant="plain"):
     """Once in a process, before it joins a group. Ranks with the same `card` share a GPU."""
     if ON_GPU:
@@ -46,9 +53,10 @@ def take_device(card=0, variant="plain"):
     system.holds = lambda tensor: tensor.dtype not in (torch.uint8, torch.int64)
     system.card = lambda device: str(card)
     system.new_stream = lambda device: torch.cpu.Stream()
+    system.stream_handle = lambda device: 0
     system.keep_for = lambda stream, tensor: None
     system.queue = lambda device: contextlib.nullcontext((0, 0))
-    system.nccl_group = dist.ProcessGroupGloo
+    system.nccl_group = LikeNccl
     return torch.device("cpu")
 
 

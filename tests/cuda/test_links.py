@@ -202,12 +202,22 @@ def spoil_nccl(rank):
     system.nccl_group = refuse
 
 
+def strand_a_peer(rank):
+    def write(self, flat):
+        if rank == 0:
+            time.sleep(100)
+        raise RuntimeError("out of memory")
+
+    ipc.IpcLink.allgather = write
+
+
 @pytest.mark.parametrize(
     ("link", "fault", "fallback", "words"),
     [
         (NCCL, lose_kernels, NCCL, "kernels cannot be used on rank 1 (they were not built"),
         (IPC, spoil_kernels, PINNED, "on rank 1 (the reduce kernel gave a wrong"),
         (IPC, spoil_reads, PINNED, "IPC cannot be used on rank 1 (its self-test"),
+        (IPC, strand_a_peer, PINNED, "IPC cannot be used on rank 1 (out of memory)"),
         (IPC, spoil_handles, PINNED, "these are not IPC handles"),
         (NCCL, spoil_nccl, PINNED, "NCCL cannot be used on ranks 0-1 (no NCCL here)"),
     ],
@@ -273,7 +283,7 @@ def test_nccl_launches_at_once_and_is_aborted_when_a_peer_fails(fault):
         system.mark = lambda device: stuck
         if rank == 1:
             side.barrier()
-        comm.allreduce([torch.ones(4 + rank * (fault == "mismatch"))], blocking=False)
+        call = comm.allreduce([torch.ones(4 + rank * (fault == "mismatch"))], blocking=False)
         assert stuck.launched.is_set()
         if rank == 0:
             side.barrier()
@@ -281,7 +291,7 @@ def test_nccl_launches_at_once_and_is_aborted_when_a_peer_fails(fault):
             time.sleep(0.2)
             os._exit(1)
         assert stuck.aborted.wait(20)
-        comm.allreduce([torch.ones(1)])
+        call.wait()
 
     outcome = on_link(NCCL, 2, body, run=rank_outcomes)[0]
     assert outcome.kind == "CommError"

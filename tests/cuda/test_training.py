@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from benchmarks import gpu
+from benchmarks.workloads import mlp
 from fusedcomm import FusedCommStrategy
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm.cuda.kernels import NativeKernels
@@ -108,7 +109,7 @@ def test_a_gradient_that_is_not_finite_is_reported_one_step_late():
 
 
 @pytest.mark.parametrize(("link", "size", "early"), [(NCCL, 2, False), (IPC, 2, True)])
-def test_buckets_wait_for_the_end_of_backward_after_an_nccl_call_in_forward(link, size, early):
+def test_buckets_wait_for_the_end_of_backward_if_it_may_make_other_nccl_calls(link, size, early):
     def body(rank, device):
         model, reducer, step = reduced(device, fusion_threshold_mb=0)
         launched = []
@@ -122,15 +123,20 @@ def test_buckets_wait_for_the_end_of_backward_after_an_nccl_call_in_forward(link
 
         for spoil in torch.clone, torch.clone, with_collective, torch.clone:
             step(spoil)
+        hook = model.b.bias.register_hook(with_collective)
+        step()
+        hook.remove()
+        step()
         return launched
 
-    assert on_link(link, size, body) == [[False, True, early, True]] * size
+    assert on_link(link, size, body) == [[False, True, early, True, True, early]] * size
 
 
 def test_the_benchmark_compares_all_that_has_a_target():
     def body(rank):
         device = take_device()
-        return [*gpu.kernel_rows(device, 256, 1), gpu.step_row(device, 8, 1)]
+        dist.init_process_group("fusedcomm")
+        return [*gpu.kernel_rows(device, [8, 100], 1e-4), gpu.step_row(device, mlp(4, 4), 1e-4)]
 
     (rows,) = launch(1, body)
-    assert len(rows) == 5 and all(0 < ratio < math.inf for _, ratio, _ in rows)
+    assert len(rows) == 6 and all(0 < ratio < math.inf for _, ratio, _ in rows)

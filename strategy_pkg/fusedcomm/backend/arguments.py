@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusedcomm._torch_private import premul_factor
 from fusedcomm.comm import Communicator, Op
+from fusedcomm.comm.cuda.streams import Marks, follow, mark
 
 # A ReduceOp and its bare kind both hash to the kind's number, which is the fastest way to get it.
 OPS: dict[int, Op] = {
@@ -130,10 +131,13 @@ class Arguments:
     def has_stand_ins(self) -> bool:
         return bool(self._copies)
 
-    def write_back(self) -> None:
+    def write_back(self) -> Marks:
         with torch.inference_mode():
             for tensor, copy in self._copies:
                 tensor.copy_(copy.view(tensor.shape))
+        done = mark({tensor.device for tensor, _ in self._copies if tensor.is_cuda})
+        follow(done, [tensor for pair in self._copies for tensor in pair])
+        return done
 
     def _shaped(self, tensor: Tensor, shape: tuple[int, ...], written: bool) -> Tensor:
         self.require(tensor.layout is torch.strided, "only all_reduce takes sparse tensors")

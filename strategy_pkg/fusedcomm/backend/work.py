@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from fusedcomm.comm import CommError, Handle
+from fusedcomm.comm.cuda.streams import Marks, follow
 from fusedcomm.comm.worker import Worker
 
 
@@ -65,7 +66,7 @@ class Work(dist.Work):
             ended: Future[None] = Future(devices=list(devices))
             handle, outputs, notifier = self._handle, self._outputs, self._notifier
             self._future = ended.then(lambda _: outputs if handle.wait() else [])
-            complete = partial(_complete, handle, ended)
+            complete = partial(ended.set_result, None)
             # A callback that waits for a new future, as PowerSGD's do, would wait for itself.
             if handle.finished() or (notifier and notifier.is_current()):
                 complete()
@@ -79,8 +80,9 @@ class Work(dist.Work):
 class Joined(Handle):
     """Several handles as one, and a last step for whoever first finds that they succeeded."""
 
-    def __init__(self, handles: Sequence[Handle], then: Callable[[], None] | None = None) -> None:
+    def __init__(self, handles: Sequence[Handle], then: Callable[[], Marks] | None = None) -> None:
         self._handles, self._then = handles, then
+        self._done: Marks = {}
         self._lock = threading.Lock()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -89,7 +91,8 @@ class Joined(Handle):
         with self._lock:
             then, self._then = self._then, None
             if then:
-                then()
+                self._done = then()
+        follow(self._done)
         return True
 
     def finished(self) -> bool:
@@ -102,10 +105,3 @@ class Joined(Handle):
     def explain_delay(self, seconds: float) -> str:
         late = next((h for h in self._handles if not h.finished()), self._handles[-1])
         return late.explain_delay(seconds)
-
-
-def _complete(handle: Handle, future: Future[None]) -> None:
-    # The future's callback waits again, and raises the error there.
-    with contextlib.suppress(CommError):
-        handle.wait()
-    future.set_result(None)

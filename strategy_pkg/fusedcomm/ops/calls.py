@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedcomm.comm.cuda import streams
 from fusedcomm.ops.compression import Compression, Compressor
 from fusedcomm.ops.convention import OURS, Convention
 from fusedcomm.ops.engine import Engine
@@ -91,6 +92,8 @@ class Handle:
     def _finish(self) -> list[Tensor]:
         call, request = self._call, self._request
         outputs = request.outputs
+        if request.marks:
+            streams.follow(request.marks, outputs)
         call.collective.finish(outputs)
         if self._tracked or self._contexts:
             with torch.set_grad_enabled(bool(self._tracked)):

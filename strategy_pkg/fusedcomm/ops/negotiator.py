@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Hashable, Mapping, Sequence
 
 from fusedcomm.comm import Communicator
+from fusedcomm.comm.cuda import streams
 from fusedcomm.comm.gather import BytesGatherer
 from fusedcomm.ops.ledger import Announcement, Ledger, Verdict
 from fusedcomm.ops.movements import AllGather, AllToAll, Barrier, Broadcast
@@ -27,6 +28,7 @@ class Negotiator:
     def __init__(self, channel: Communicator) -> None:
         self._channel = channel
         self._gather = BytesGatherer(channel)
+        self._streams = streams.OwnStreams()
         self.ledger = Ledger(channel.job_ranks)
         self.heard_news = True  # in the last cycle, from any rank
 
@@ -80,10 +82,25 @@ class Negotiator:
                 ended.append(request)
             if request is not None and error is None:
                 request.name, request.extents = name, extents
-                fused.setdefault(request.collective.fusion_key(request), []).append(request)
+                # A CPU tensor among CUDA tensors would take them all through host memory.
+                key = request.collective.fusion_key(request), bool(request.marks)
+                fused.setdefault(key, []).append(request)
         for requests in fused.values():
-            requests[0].collective.transfer(self._channel, requests, requests[0].name)
+            self._transfer(requests)
         return ended
+
+    def _transfer(self, requests: list[Request]) -> None:
+        first = requests[0]
+        if not (devices := {device for request in requests for device in request.marks}):
+            return first.collective.transfer(self._channel, requests, first.name)
+        with self._streams.current(devices):
+            for request in requests:
+                streams.follow(request.marks, [*request.inputs, *request.outputs])
+            first.collective.transfer(self._channel, requests, first.name)
+            done = streams.mark(devices)
+        for request in requests:
+            request.marks = done
+        return None
 
 
 def _announce(request: Request) -> Announcement:

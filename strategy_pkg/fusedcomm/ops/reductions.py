@@ -104,7 +104,7 @@ class AllReduce(Reduction):
             sum(tensor.nbytes for tensor in tensors) >= _LEAST_UNCOPIED_BYTES
             and self.op != "adasum"
             and self.prescale_factor == 1
-            and all(tensor.is_contiguous() for tensor in tensors)
+            and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
         )
 
 

@@ -105,8 +105,11 @@ def overflowed(optimizer: Optimizer) -> bool:
     gradients = (p.grad for p in trainable_parameters(optimizer) if p.grad is not None)
     dense = (g.coalesce().values() if g.is_sparse else g for g in gradients)
     real = (torch.view_as_real(g) if g.is_complex() else g for g in dense if g.numel())
-    extremes = [value for gradient in real for value in gradient.aminmax()]
-    return not all(math.isfinite(value) for value in extremes)
+    extremes: dict[torch.device, list[Tensor]] = {}
+    for gradient in real:
+        extremes.setdefault(gradient.device, []).extend(gradient.aminmax())
+    # Each read waits for its device, so there is only one.
+    return not all(torch.stack(values).isfinite().all() for values in extremes.values())
 
 
 @torch.no_grad()

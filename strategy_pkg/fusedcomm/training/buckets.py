@@ -89,7 +89,7 @@ class Bucket:
             for position in positions:
                 self.parameters[position].grad = self.views[position].detach()
             return
-        gradients = []
+        gradients, positions = [], sorted(positions)
         for parameter in (self.parameters[position] for position in positions):
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)

@@ -69,6 +69,8 @@ class DataParallel:
         if self._buffers_stale and self._options.broadcast_buffers:
             self._buffers.broadcast(self.comm)
         self._buffers_stale = reduces
+        if self.reducer is not None:
+            self.reducer.order.pass_over()
 
     def reducing(self, active: bool) -> AbstractContextManager[None]:
         return nullcontext() if self.reducer is None else self.reducer.reducing(active)

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusedcomm.comm import Communicator, Handle, Op
+from fusedcomm.comm import Communicator, Handle, Op, trace
 from fusedcomm.options import Options
 from fusedcomm.training.buckets import plan_buckets
 from fusedcomm.training.device_bucket import DeviceBucket, new_bucket
 
 
 class Layout:
-    def __init__(self, parameters: Sequence[Tensor], members: list[int], options: Options) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], names: list[str], members: list[int], options: Options
+    ) -> None:
         self.plan = plan_buckets(parameters, members, options.fusion_threshold_mb)
         self.buckets = [
             new_bucket([parameters[index] for index in indices], options.compression)
@@ -27,6 +29,8 @@ class Layout:
             f"gradient bucket {number}, layout {bucket.layout_digest:08x}"
             for number, bucket in enumerate(self.buckets)
         ]
+        for label, indices in zip(self._labels, self.plan, strict=True):
+            trace.name_tensors(label, [names[index] for index in indices])
         self._on_device = {
             number: bucket
             for number, bucket in enumerate(self.buckets)
@@ -54,9 +58,12 @@ class Layout:
         self._missing[number] -= 1
         return self.buckets[number].pack(position, gradient)
 
+    def has_full_bucket(self) -> bool:
+        """Only the next counts, because the channel matches the ranks' calls by their order."""
+        return len(self.handles) < self._first_held and not self._missing[len(self.handles)]
+
     def launch_full_buckets(self, comm: Communicator, op: Op) -> None:
-        """Only in order, because the channel matches the ranks' calls by their order."""
-        while len(self.handles) < self._first_held and not self._missing[len(self.handles)]:
+        while self.has_full_bucket():
             self.launch(len(self.handles), comm, op)
 
     def launch(self, number: int, comm: Communicator, op: Op) -> None:

@@ -23,9 +23,9 @@ from torch.utils.hooks import RemovableHandle
 
 from fusedcomm._torch_private import after_outermost_backward, current_backward_id
 from fusedcomm.comm import CommError, Communicator, Op, name_ranks
-from fusedcomm.comm.cuda.nccl import NcclLink
 from fusedcomm.comm.gather import allgather_object, as_tensor
 from fusedcomm.options import Options
+from fusedcomm.training.launch_order import LaunchOrder
 from fusedcomm.training.layout import Layout
 from fusedcomm.training.loose import reduce_loose
 from fusedcomm.training.replica import replicated_parameters, sparse_parameters
@@ -56,6 +56,7 @@ class Reducer:
         self._channel = comm.new_channel()
         self._hooks: list[RemovableHandle] = []
         self._backward_id = -1
+        self.order = LaunchOrder()
         self.active = False
         self.warn_if_not_finite = True
         self.reductions = 0  # how many times the flags have been exchanged
@@ -117,7 +118,7 @@ class Reducer:
         self._trainable = b""
         self._backward_id = -1
         self._contributes = False
-        self._nccl_launches = NcclLink.launches
+        self.order.pass_over()
 
     def _add_hooks(self, index: int, parameter: Tensor) -> None:
         # A frozen parameter may train later, but takes a hook only while it requires a gradient.
@@ -154,7 +155,10 @@ class Reducer:
                 self._flags[index] |= LOOSE
             else:
                 self._pack(self._layout, index, gradient)
-                self._layout.launch_full_buckets(self._channel, self._op)
+                if self._layout.has_full_bucket():
+                    self.order.in_backward()
+                    self._layout.launch_full_buckets(self._channel, self._op)
+                    self.order.pass_over()
 
     def _on_backward_end(self) -> None:
         if self._backward_id != -1:  # each nested pass queues this again
@@ -168,14 +172,12 @@ class Reducer:
                 for index, parameter in enumerate(self._parameters)
                 if trainable[index] and parameter not in self._unbucketed
             ]
-            layout = Layout(self._parameters, members, self._options)
+            layout = Layout(self._parameters, self._names, members, self._options)
             if len(self._layouts) == _KEPT_LAYOUTS:
                 del self._layouts[next(iter(self._layouts))]
         self._layout = self._layouts[trainable] = layout
         self._trainable = trainable
-        # A collective in forward may have a twin in backward. Ranks whose hooks come in different
-        # orders would put their buckets on different sides of it, and NCCL would deadlock.
-        layout.begin(hold=NcclLink.launches != self._nccl_launches)
+        layout.begin(hold=self.order.begin_backward())
         return layout
 
     def _pack(self, layout: Layout, index: int, gradient: Tensor | None) -> None:
@@ -229,6 +231,7 @@ class Reducer:
         merged = flags + bytes(self._comm.size)
         merged[len(flags) + self._comm.rank] = self._contributes or layout is not None
         if layout is not None:
+            self.order.in_backward()
             for index, trains in enumerate(self._trainable):
                 merged[index] |= TRAINS if trains else FROZEN
             for number, bucket in enumerate(layout.buckets):

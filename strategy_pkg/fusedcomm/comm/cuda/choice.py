@@ -1,8 +1,11 @@
 """The ranks agree on kernels and a link, and try them out before any real data depends on them."""
 
 import os
+import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,11 +19,15 @@ from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.comm.cuda.link import Link, PinnedLink
 from fusedcomm.comm.cuda.nccl import NcclLink
 from fusedcomm.comm.cuda.self_test import give_up_kernels, kernel_problem, kernels_for
+from fusedcomm.comm.cuda.streams import OwnStreams
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.comm.places import this_place
+from fusedcomm.comm.worker import Worker
 
 VARIABLE = "FUSEDCOMM_CUDA_LINK"
 _WISHES = ("auto", "ipc", "host")
+_TEST_SECONDS = 600.0  # NCCL can take minutes to connect a large job
+_POLL_SECONDS = 0.1
 
 _said: set[str] = set()  # every channel chooses anew, and would repeat the first one's warnings
 
@@ -33,7 +40,7 @@ class _Seat(NamedTuple):
 
 
 def choose_link(host: Communicator, store: dist.Store, device: torch.device) -> Link:
-    """A blocking collective, on the stream that the link is to use."""
+    """A blocking collective."""
     wish = os.environ.get(VARIABLE, "").strip().lower() or "auto"
     mine = _Seat(this_place().machine, system.card(device), wish, kernel_problem(device))
     seats: list[_Seat] = allgather_object(host, mine, "choosing a link between GPUs")
@@ -69,16 +76,37 @@ def _try_out(host: Communicator, make: Callable[[], Link]) -> tuple[Link | None,
     # Agreed first, because NCCL would wait for a rank that could not even begin.
     problem = _first_problem(host, allgather_object(host, mine, "opening a link between GPUs"))
     if link is not None and not problem:
-        try:
-            mine = _wrong_results(link)
-        except RuntimeError as error:
-            mine = str(error)
-            link.abort(f"Rank {host.job_ranks[host.rank]}: {mine}")
-        problem = _first_problem(host, allgather_object(host, mine, "testing a link between GPUs"))
+        problem = _test(host, link)
     if link is not None and problem:
-        link.close(idle=False)
+        closer = Worker("fusedcomm-cuda")  # since aborting a stuck NCCL can block
+        closer.submit(partial(link.close, idle=False))
+        closer.close()
         return None, problem
     return link, problem
+
+
+def _test(host: Communicator, link: Link) -> str:
+    """On a thread and a stream that can be abandoned, as NCCL may hang for a peer that failed."""
+    verdicts: list[str] = []
+
+    def run() -> None:
+        try:
+            system.streams(link.device).set_device(link.device)
+            with OwnStreams().current([link.device]), torch.inference_mode():
+                verdicts.append(_wrong_results(link))
+        except RuntimeError as error:
+            verdicts.append(str(error))
+
+    thread = threading.Thread(target=run, name="fusedcomm-cuda-test", daemon=True)
+    thread.start()
+    seconds = min(host.timeout, _TEST_SECONDS)
+    end = time.monotonic() + seconds
+    while True:
+        thread.join(_POLL_SECONDS)
+        late = f"its self-test took over {seconds:g} s" if time.monotonic() > end else None
+        states = allgather_object(host, next(iter(verdicts), late), "testing a link between GPUs")
+        if any(states) or None not in states:
+            return _first_problem(host, [state or "" for state in states])
 
 
 def _wrong_results(link: Link) -> str:

@@ -94,7 +94,7 @@ class IpcLink(ChannelLink):
         self._slot = slot = 1 - self._slot
         slots = [window.address + slot * SLOT_BYTES for window in self._windows]
         copies = [(slots[self.rank] + at, chunk.data_ptr(), chunk.nbytes) for at, chunk in writes]
-        self._kernels.copy_bytes(self.device, copies)
+        self._kernels.copy(self.device, copies)
         with system.queue(self.device) as (_, stream):
             self._own.record(slot, stream)
             self.channel.barrier()
@@ -105,4 +105,4 @@ class IpcLink(ChannelLink):
 
     def _read(self, reads: list[tuple[Tensor, int]]) -> None:
         copies = [(chunk.data_ptr(), address, chunk.nbytes) for chunk, address in reads]
-        self._kernels.copy_bytes(self.device, copies)
+        self._kernels.copy(self.device, copies)

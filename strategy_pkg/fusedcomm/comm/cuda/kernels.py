@@ -110,15 +110,21 @@ class NativeKernels(TorchKernels):
             else:
                 super().convert([target], [source], scale, None if flags is None else flags[index:])
         for (device, to, of), copies in launches.items():
-            with system.queue(device) as queue:
-                address = 0 if flags is None else flags.data_ptr()
-                self.module.convert(queue, copies, DTYPE_CODES[to], DTYPE_CODES[of], scale, address)
+            self.copy(device, copies, (to, of), scale, flags)
 
-    def copy_bytes(self, device: torch.device, copies: list[tuple[int, int, int]]) -> None:
-        """Each copy is a target's address, a source's, and a length."""
-        code = DTYPE_CODES[torch.uint8]
+    def copy(
+        self,
+        device: torch.device,
+        copies: list[tuple[int, int, int]],
+        dtypes: tuple[torch.dtype, torch.dtype] = _BYTES,
+        scale: float = 1.0,
+        flags: Tensor | None = None,
+    ) -> None:
+        """`convert` with no checks. Each copy is a target's address, a source's, and a length."""
+        to, of = DTYPE_CODES[dtypes[0]], DTYPE_CODES[dtypes[1]]
+        address = 0 if flags is None else flags.data_ptr()
         with system.queue(device) as queue:
-            self.module.convert(queue, copies, code, code, 1.0, 0)
+            self.module.convert(queue, copies, to, of, scale, address)
 
     def reduce(self, target: Tensor, sources: list[int], op: Op) -> None:
         """Folds the arrays at these addresses, in order, into a contiguous tensor."""

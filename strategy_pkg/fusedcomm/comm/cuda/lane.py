@@ -8,9 +8,8 @@ stream behind it. The host never waits for the device. The ranks' agreement on t
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,11 +19,11 @@ from fusedcomm.comm.communicator import Communicator, Handle, Tensors
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.choice import choose_link
 from fusedcomm.comm.cuda.collectives import Collectives
+from fusedcomm.comm.cuda.streams import Marks, OwnStreams, follow, mark
 from fusedcomm.comm.network.task import Task
 from fusedcomm.comm.worker import Worker
 
 Move = Callable[[Collectives], None]
-Marks = dict[torch.device, Any]  # an event for each device
 
 _POLL_SECONDS = 0.02
 _CLOSE_SECONDS = 5.0
@@ -34,15 +33,17 @@ _DIAGNOSIS_SECONDS = 2.0
 class Launch(Handle):
     """Ends when its steps on the host have. The device may still be working then."""
 
-    def __init__(self, steps: Sequence[Handle], done: Marks) -> None:
-        self.steps, self.done = steps, done
+    def __init__(self, steps: Sequence[Handle], done: Marks, lost: Sequence[str] = ()) -> None:
+        """`lost` gets a reason if the link is aborted, which ends calls without results."""
+        self.steps, self.done, self._lost = steps, done, lost
         self.owner: object = None  # which would close the lane if it were collected
 
     def wait(self, timeout: float | None = None) -> bool:
         if not all(step.wait(timeout) for step in self.steps):
             return False
-        for device, event in self.done.items():
-            system.streams(device).current_stream(device).wait_event(event)
+        if self._lost:
+            raise CommError(self._lost[0])
+        follow(self.done)
         return True
 
     def finished(self) -> bool:
@@ -61,11 +62,12 @@ class Lane:
         """A blocking collective. Tensors on this rank's other devices travel by way of `device`."""
         self._host, self._device = host, device
         self._who = f"Rank {host.job_ranks[host.rank]}"
-        self._streams: dict[torch.device, Any] = {}
-        with self._on_own_streams({device: system.mark(device)}), torch.inference_mode():
+        self._streams = OwnStreams()
+        with self._streams.current([device]), torch.inference_mode():
             self.link = choose_link(host, store, device)
         self._collectives = Collectives(self.link)
         self._closed = threading.Event()
+        self._lost: list[str] = []
         self.latest = Launch([], {})
         # It runs the calls if they wait for peers, and otherwise watches over them.
         self._worker = Worker("fusedcomm-cuda")
@@ -74,21 +76,21 @@ class Lane:
 
     def start(self, name: str, tensors: Tensors, check: Handle, move: Move) -> Launch:
         devices = [*{tensor.device for tensor in tensors} - {self._device}, self._device]
-        ready = {device: system.mark(device) for device in devices}
+        ready = mark(devices)
         done: Marks = {}
         task = Task(
             partial(self._run, name, tensors, check, move, ready, done),
             lambda seconds: f"{self._who} waited {seconds:g} s for {name} over {self.link.name}.",
             partial(self.abort, f"{self._who} was interrupted in {name}."),
         )
-        self.latest = Launch([check, task], done)
+        self.latest = Launch([check, task], done, self._lost)
         if self.link.waits_for_peers:
             self._worker.submit(task.run)
         else:
             # On this thread, since launches on all NCCL communicators must keep the callers' order.
-            self._worker.submit(partial(self._watch, name, check, self.latest))
+            self._worker.submit(partial(self._watch, name, self.latest))
             task.run()
-        return Launch([check, task], done)
+        return Launch([check, task], done, self._lost)
 
     def abort(self, reason: str) -> None:
         self._host.abort(reason)
@@ -96,14 +98,16 @@ class Lane:
             self.link.abort(reason)
 
     def close(self) -> None:
-        """Gives the device a moment to finish, but waits for no peer's host."""
+        """Lets the device finish what all ranks have launched, but waits for no peer's host."""
         if not self.latest.finished():
             self.abort(f"{self._who} closed the group during a call.")
-        idle, end = False, time.monotonic() + _CLOSE_SECONDS
+        idle, end = False, time.monotonic() + self._host.timeout
         with contextlib.suppress(RuntimeError):  # the device may have failed
             while not (idle or self._host.failure() or time.monotonic() > end):
                 if not (idle := self.latest.finished_on_device()):
                     time.sleep(_POLL_SECONDS)
+                    if self._host.dead_ranks():
+                        end = min(end, time.monotonic() + _CLOSE_SECONDS)
         self._closed.set()
         self._worker.submit(partial(self._close_link, idle))  # there, as it may block
         self._worker.close()
@@ -112,28 +116,16 @@ class Lane:
         with contextlib.suppress(RuntimeError):
             self.link.close(idle)
 
-    @contextlib.contextmanager
-    def _on_own_streams(self, ready: Marks) -> Iterator[None]:
-        """Leaves the last of the devices current."""
-        with contextlib.ExitStack() as stack:
-            for device, event in ready.items():
-                if device not in self._streams:
-                    self._streams[device] = system.new_stream(device)
-                self._streams[device].wait_event(event)
-                stack.enter_context(system.streams(device).stream(self._streams[device]))
-            yield
-
     def _run(
         self, name: str, tensors: Tensors, check: Handle, move: Move, ready: Marks, done: Marks
     ) -> None:
         if self.link.waits_for_peers or check.finished():
             check.wait()
         try:
-            with self._on_own_streams(ready):
-                for tensor in tensors:
-                    system.keep_for(self._streams[tensor.device], tensor)
+            with self._streams.current(ready):
+                follow(ready, tensors)
                 move(self._collectives)
-                done.update({device: system.mark(device) for device in ready})
+                done.update(mark(ready))
         except BaseException as error:
             with contextlib.suppress(CommError):
                 check.wait(_DIAGNOSIS_SECONDS)  # if a peer is the cause, this names it
@@ -144,8 +136,9 @@ class Lane:
                 raise CommError(reason) from error
             raise
 
-    def _watch(self, name: str, check: Handle, launch: Launch) -> None:
+    def _watch(self, name: str, launch: Launch) -> None:
         """Frees the device from a call that its peers will never complete."""
+        check, task = launch.steps
         try:
             check.wait()
             end = time.monotonic() + self._host.timeout
@@ -159,6 +152,9 @@ class Lane:
                         f"{self._who} waited {self._host.timeout:g} s for its GPU to finish {name}."
                     )
         except RuntimeError as error:
+            self._lost.append(str(error))
             self._host.abort(str(error))
+            with contextlib.suppress(CommError):
+                task.wait(_DIAGNOSIS_SECONDS)  # NCCL is aborted mid-launch only if that is stuck
             with contextlib.suppress(RuntimeError):
                 self.link.abort(str(error))

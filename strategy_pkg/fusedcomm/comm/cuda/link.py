@@ -13,8 +13,8 @@ from fusedcomm.comm.cuda import system
 class Link(ABC):
     """Every buffer is a one-dimensional, contiguous tensor on `device`.
 
-    A call is ordered on the current stream, which must be the same one for all calls. It is for the
-    caller to check that the ranks agree.
+    A call is ordered on the current stream, which may change only while the link is idle. It is for
+    the caller to check that the ranks agree.
     """
 
     name: str

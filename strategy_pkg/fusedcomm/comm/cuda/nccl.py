@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from fusedcomm.comm.communicator import Communicator, Op
 from fusedcomm.comm.cuda import system
@@ -26,12 +27,12 @@ _BACKSTOP_SECONDS = 60
 
 
 class NcclLink(Link):
-    """torch orders each call after the current stream, and `wait` orders that stream after it."""
+    """Calls are not asynchronous for torch, which then enqueues them on the current stream."""
 
     name = "NCCL"
     waits_for_peers = False
     # How many calls this process has made on any NCCL link, since they all have to be launched in
-    # one order. Broadcasts do not count: buffers are broadcast at every step, before forward.
+    # one order. Broadcasts do not count: buffers are broadcast before forward, and have no twin.
     launches = 0
 
     def __init__(self, host: Communicator, store: dist.Store, device: torch.device) -> None:
@@ -44,30 +45,24 @@ class NcclLink(Link):
         )
 
     def allreduce(self, flat: Tensor, op: Op) -> None:
-        options = dist.AllreduceOptions()
-        options.reduceOp = _OPS[op]  # type: ignore[assignment]
-        _follow(self._group.allreduce([flat], options))
+        _launch(self._group.allreduce, dist.AllreduceOptions(), [flat], reduceOp=_OPS[op])
 
     def broadcast(self, flat: Tensor, root: int) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank = root
-        self._group.broadcast([flat], options).wait()
+        _enqueue(self._group.broadcast, dist.BroadcastOptions(), [flat], rootRank=root)
 
     def allgather(self, flat: Tensor) -> None:
         allgather = self._either("all_gather_single", "_allgather_base")
-        _follow(allgather(flat, self.own_part(flat)))
+        _launch(allgather, AllgatherOptions(), flat, self.own_part(flat))
 
     def alltoall(
         self, output: Tensor, received: Sequence[int], source: Tensor, sent: Sequence[int]
     ) -> None:
         alltoall = self._either("all_to_all_single", "alltoall_base")
-        _follow(alltoall(output, source, list(received), list(sent), dist.AllToAllOptions()))
+        _launch(alltoall, dist.AllToAllOptions(), output, source, list(received), list(sent))
 
     def reduce_scatter(self, output: Tensor, source: Tensor, op: Op) -> None:
-        options = dist.ReduceScatterOptions()
-        options.reduceOp = _OPS[op]  # type: ignore[assignment]
         reduce_scatter = self._either("reduce_scatter_single", "_reduce_scatter_base")
-        _follow(reduce_scatter(output, source, options))
+        _launch(reduce_scatter, dist.ReduceScatterOptions(), output, source, reduceOp=_OPS[op])
 
     def abort(self, reason: str) -> None:
         if not self._aborted:
@@ -85,6 +80,13 @@ class NcclLink(Link):
         return getattr(self._group, newer, None) or getattr(self._group, older)
 
 
-def _follow(work: Any) -> None:
+def _launch(*arguments: Any, **settings: Any) -> None:
     NcclLink.launches += 1
-    work.wait()
+    _enqueue(*arguments, **settings)
+
+
+def _enqueue(method: Any, options: Any, *arguments: Any, **settings: Any) -> None:
+    for name, value in dict(settings, asyncOp=False).items():
+        setattr(options, name, value)
+    if work := method(*arguments, options):
+        work.wait()

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedcomm._torch_private import raw_cuda_stream
+
 
 def has_devices() -> bool:
     # Unlike is_available, this does not initialise CUDA, which would break a later fork.
@@ -27,6 +29,11 @@ def card(device: torch.device) -> str:
 def streams(device: torch.device) -> Any:
     """The module with this device's `Stream`, `Event`, `stream` and `current_stream`."""
     return torch.get_device_module(device)
+
+
+def stream_handle(device: torch.device) -> int:
+    """The current stream, as `_cuda` takes it. It costs far less than torch's object."""
+    return raw_cuda_stream(device.index)
 
 
 def new_stream(device: torch.device) -> Any:
@@ -48,9 +55,9 @@ def keep_for(stream: Any, tensor: Tensor) -> None:
 
 @contextmanager
 def queue(device: torch.device) -> Iterator[tuple[int, int]]:
-    """The current stream as `_cuda` takes it. Undoes that module's change of device."""
-    with torch.cuda.device(device):
-        yield device.index, torch.cuda.current_stream(device).cuda_stream
+    """Where `_cuda` is to enqueue. Undoes that module's change of device."""
+    with torch.cuda.device(device.index):
+        yield device.index, stream_handle(device)
 
 
 def pinned_like(tensor: Tensor) -> Tensor:

@@ -1,0 +1,41 @@
+"""Hands tensors from the caller's streams to streams of our own, and back."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedcomm.comm.cuda import system
+
+Marks = dict[torch.device, Any]  # an event for each device
+
+
+def mark(devices: Iterable[torch.device]) -> Marks:
+    """Events that follow all that is on the current streams."""
+    return {device: system.mark(device) for device in devices}
+
+
+def follow(marks: Marks, tensors: Iterable[Tensor] = ()) -> None:
+    """Orders the current streams behind the events, for work on these tensors."""
+    for device, event in marks.items():
+        system.streams(device).current_stream(device).wait_event(event)
+    for tensor in tensors:
+        if tensor.device in marks:
+            system.keep_for(system.streams(tensor.device).current_stream(tensor.device), tensor)
+
+
+class OwnStreams:
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+
+    @contextlib.contextmanager
+    def current(self, devices: Iterable[torch.device]) -> Iterator[None]:
+        """Leaves the last of the devices current."""
+        with contextlib.ExitStack() as stack:
+            for device in devices:
+                if device not in self._streams:
+                    self._streams[device] = system.new_stream(device)
+                stack.enter_context(system.streams(device).stream(self._streams[device]))
+            yield
