@@ -29,6 +29,6 @@ gpu-check: | $(GPU_PYTHON)
 
 # It borrows $(PYTHON)'s packages by path: --system-site-packages would pass over those of a venv.
 $(abspath build/gpu-venv)/bin/python:
-	$(PYTHON) -m venv --without-pip build/gpu-venv
-	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' \
-		>"$$($@ -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	paths=$$($(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")') \
+		&& $(PYTHON) -m venv --without-pip build/gpu-venv \
+		&& echo "$$paths" >"$$($@ -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
