@@ -39,6 +39,7 @@ stress-%: $(VENV)/fusedcomm-tools
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/$@/stress
 
 bench: install
+	$(PIP) mpi4py
 	$(BIN)/python -m benchmarks $(ARGS)
 
 install: $(BUILD)/installed-werror-$(WERROR)

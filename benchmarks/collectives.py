@@ -1,5 +1,6 @@
 """Collectives on ordinary tensors. A size is that of a rank's largest buffer."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -30,7 +31,7 @@ def run(ranks: int, **choices: Any) -> list[Row]:
     """Under Open MPI's launcher if it is installed, so that it can take turns in the same ranks."""
     mpirun = shutil.which("mpirun", path=str(Path(sys.executable).parent))
     with tempfile.TemporaryDirectory() as folder:
-        if mpirun is None:
+        if mpirun is None or not importlib.util.find_spec("mpi4py"):
             rows: list[Row] = on_ranks(ranks, partial(measure, Path(folder), **choices))
             return rows
         launch = [mpirun, "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]

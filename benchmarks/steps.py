@@ -110,6 +110,7 @@ def _rank(
     kind, arguments, fused, zero = CONTENDERS[who]
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_PORT=str(port))
     os.environ["LOCAL_RANK"] = str(rank if kind else 0)
+    os.environ["MPI4PY_MPIABI"] = "none"  # or Lightning would start MPI
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

@@ -1,9 +1,11 @@
 """Ranks are forked from this process, so it loads the slow modules once and starts no threads."""
 
+import gc
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch cannot fork once autograd has seen a GPU
+os.environ["MPI4PY_MPIABI"] = "none"  # or every Trainer spends a second on starting MPI
 
 import lightning.pytorch  # noqa: F401
 import pytest
@@ -21,6 +23,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.freeze()  # or each rank's collections would copy the parent's pages
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import time
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Pipe, wait
 
 import torch.distributed as dist
@@ -131,6 +132,19 @@ def _become_rank(rank, size, port, env):
         MASTER_PORT=str(port),
     )
     os.environ.update(env(rank) if callable(env) else env or {})
+    rendezvous = sys.modules["torch.distributed.rendezvous"]
+    rendezvous._create_c10d_store = partial(_connect_when_served, rendezvous._create_c10d_store)
+
+
+def _connect_when_served(connect, host, port, rank, *rest, **options):
+    """A client that comes before torch's store would pause for half a second."""
+    end = time.monotonic() + 0.5
+    while rank and host == "127.0.0.1" and time.monotonic() < end:
+        with socket.socket() as probe:
+            if probe.connect_ex((host, port)) == 0:
+                break
+        time.sleep(0.005)
+    return connect(host, port, rank, *rest, **options)
 
 
 def _serve(pipe, backend, timeout, closure):
