@@ -22,6 +22,7 @@ namespace {
 
 using Random = std::mt19937;
 constexpr std::size_t kMostValues = 150'000;
+constexpr std::size_t kValuesForSeveralCores = 3'200'003;
 
 void expect(bool holds, std::source_location where = std::source_location::current()) {
   if (holds) return;
@@ -206,16 +207,20 @@ void run_fault(Endpoint& endpoint, unsigned seed) {
 
 void run_group(int size, unsigned seed, int steps) {
   const auto segments = Segment::within_process(size, Channel::part_bytes());
-  const auto regions = Segment::within_process(size, kMostValues * sizeof(float));
+  const auto regions = Segment::within_process(size, kValuesForSeveralCores * sizeof(float));
   std::vector<int> ranks(static_cast<std::size_t>(size));
   std::iota(ranks.begin(), ranks.end(), 0);
   std::barrier finished(size);
   std::vector<std::jthread> threads;
   for (const std::size_t rank : ranks) {
     threads.emplace_back([&, rank] {
-      const ChannelOptions options{ranks, std::chrono::seconds(60), seed % 2 == 0};
+      const ChannelOptions options{ranks, std::chrono::seconds(60), seed % 2 == 0 ? 3 : 0};
       Endpoint endpoint(segments[rank], options, select_kernels(""));
       endpoint.regions.add(regions[rank]);
+      const Values large(kValuesForSeveralCores, 0, false,
+                         regions[rank]->part(static_cast<int>(rank)));
+      endpoint.queue.run(allreduce(endpoint.context, large.stream(), ReduceOp::kSum, ""), nullptr);
+      expect(large.are(0, size));
       {
         const std::jthread one([&] { run_messages(endpoint, seed + 100, steps / 8, 0); });
         const std::jthread two([&] { run_messages(endpoint, seed + 200, steps / 8, steps); });

@@ -1,10 +1,12 @@
 """The values that collectives produce, against one process's arithmetic."""
 
 import functools
+import sys
 from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -240,6 +242,23 @@ def mixed_placement(rank):
 
 def test_ranks_need_not_agree_on_where_a_tensor_lives(pools):
     pools(3).run(mixed_placement)
+
+
+def test_a_reduction_on_several_cores_gives_the_same_bits():
+    def body(rank):
+        sys.modules["fusedcomm.comm.connect"].cores_per_rank = lambda *_: 3
+        torch.set_num_threads(3 - rank)
+        dist.init_process_group("fusedcomm")
+        comm, count = world_communicator(), 4_000_003
+        inputs = torch.randn(2, count, generator=torch.Generator().manual_seed(0))
+        inputs[:, ::5] = 1e-41  # each thread must keep denormals
+        want = inputs[0] + inputs[1]
+        shared = comm.allocate(count, torch.float32, torch.device("cpu")).copy_(inputs[rank])
+        torch.set_flush_denormal(True)
+        comm.allreduce(shared.split([7, count - 7]))
+        return torch.equal(shared.view(torch.int32), want.view(torch.int32))
+
+    assert run_ranks(2, body, backend=None) == [True, True]
 
 
 def unknown_sizes(rank):

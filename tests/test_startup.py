@@ -19,7 +19,7 @@ from fusedcomm import CommError, _core
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm import connect, cores
 from fusedcomm.comm.handshake import share_segment
-from fusedcomm.comm.places import Place, has_own_core
+from fusedcomm.comm.places import Place, cores_per_rank
 from fusedcomm.comm.store_exchange import StoreExchange
 from tests.ranks import Pool, free_port, rank_outcomes, run_ranks
 from tests.test_faults import PROMISE, assert_all_raise, die
@@ -287,6 +287,7 @@ def test_the_tightest_cpu_quota_counts(group, files, want, tmp_path):
 
 def test_ranks_poll_only_where_each_has_a_core():
     pinned = [Place("here", "a", [0], 8), Place("here", "b", [1], 8), Place("far", "c", [0], 1)]
-    assert has_own_core(pinned, 0) and has_own_core(pinned, 2)
-    assert not has_own_core([pinned[0]] * 2, 0)
-    assert not has_own_core([Place("here", "a", [0, 1, 2], 1.5)] * 2, 0)
+    assert cores_per_rank(pinned, 0) and cores_per_rank(pinned, 2)
+    assert not cores_per_rank([pinned[0]] * 2, 0)
+    assert not cores_per_rank([Place("here", "a", [0, 1, 2], 1.5)] * 2, 0)
+    assert cores_per_rank([Place("here", "a", list(range(9)), 7.5)] * 2, 0) == 3

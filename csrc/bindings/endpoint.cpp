@@ -24,9 +24,9 @@ using Seconds = std::chrono::duration<double>;
 class OwnedEndpoint {
  public:
   OwnedEndpoint(std::shared_ptr<Segment> segment, std::vector<int> job_ranks, double timeout,
-                bool own_cores, const Kernels& kernels)
+                int cores, const Kernels& kernels)
       : endpoint_(std::make_unique<Endpoint>(
-            std::move(segment), ChannelOptions{std::move(job_ranks), Seconds(timeout), own_cores},
+            std::move(segment), ChannelOptions{std::move(job_ranks), Seconds(timeout), cores},
             kernels)) {}
   ~OwnedEndpoint() {
     if (forked()) std::ignore = endpoint_.release();
@@ -162,7 +162,7 @@ void bind_endpoint(nb::module_& module) {
   module.attr("MAX_IN_FLIGHT") = WorkQueue::kMaxInFlight;
   nb::class_<Transfer>(module, "Transfer").def_ro("source", &Transfer::source);
   nb::class_<OwnedEndpoint> type(module, "Endpoint");
-  type.def(nb::init<std::shared_ptr<Segment>, std::vector<int>, double, bool, const Kernels&>())
+  type.def(nb::init<std::shared_ptr<Segment>, std::vector<int>, double, int, const Kernels&>())
       .def("dead_ranks", dead_ranks)
       .def("describe_departures",
            [](Self self, const std::string& call) {

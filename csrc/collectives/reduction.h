@@ -18,10 +18,11 @@ class Reduction {
   void from_inboxes(Range range, std::size_t offset, bool publish);
 
   // The peers' values are in their stream number `which`. With `publish` they are overwritten
-  // with the result.
+  // with the result. A long range is divided among this rank's cores.
   void from_counterparts(Range range, const Counterparts& peers, std::size_t which, bool publish);
 
  private:
+  void on_this_thread(Range range, const Counterparts& peers, std::size_t which, bool publish);
   void apply(const Stream::Piece& piece, int target_count) const;
 
   const Context& context_;

@@ -44,7 +44,7 @@ struct Stamp {
 struct ChannelOptions {
   std::vector<int> job_ranks;  // what errors call each rank
   std::chrono::duration<double> timeout;
-  bool own_cores;  // whether every rank has a core; the same on all ranks
+  int cores;  // that this rank may fill; 0, and then on all ranks, if they have to share cores
 };
 
 // The ranks of one host, moving in lock step through numbered rounds.
@@ -71,7 +71,8 @@ class Channel {
   // "rank 2"
   std::string my_name() const;
   std::chrono::duration<double> timeout() const { return options_.timeout; }
-  bool own_cores() const { return options_.own_cores; }
+  int cores() const { return options_.cores; }
+  bool own_cores() const { return cores() > 0; }
   Lifeline& lifeline() const;
 
   // Starts a collective: numbers it, and notes it where a peer that times out can see it.

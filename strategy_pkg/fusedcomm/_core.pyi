@@ -80,7 +80,7 @@ class Endpoint:
         segment: Segment,
         job_ranks: Sequence[int],
         timeout: float,
-        own_cores: bool,
+        cores: int,
         kernels: Kernels,
         /,
     ) -> None: ...

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 
+import torch
 import torch.distributed as dist
 
 from fusedcomm import _core
@@ -12,7 +13,7 @@ from fusedcomm.comm.cuda.communicator import CudaCommunicator
 from fusedcomm.comm.handshake import CannotShare
 from fusedcomm.comm.host import HostCommunicator
 from fusedcomm.comm.network.hierarchy import HierarchicalCommunicator
-from fusedcomm.comm.places import Place, group_by_host, has_own_core, this_place
+from fusedcomm.comm.places import Place, cores_per_rank, group_by_host, this_place
 from fusedcomm.comm.store_exchange import StoreExchange
 
 
@@ -29,7 +30,8 @@ def connect(
     """
     exchange = StoreExchange(store, rank, job_ranks, timeout, dead_ranks)
     places = [Place(*fields) for fields in exchange(this_place())]
-    own_core = has_own_core(places, rank)
+    # A subgroup does not see the job's other ranks. The launcher's thread count does.
+    cores = min(cores_per_rank(places, rank), torch.get_num_threads())
 
     def over(hosts: list[list[int]]) -> Communicator:
         if (most := max(map(len, hosts))) > _core.MAX_RANKS:
@@ -38,8 +40,8 @@ def connect(
                 "Divide them with FUSEDCOMM_HOST."
             )
         if len(hosts) == 1:
-            return HostCommunicator(exchange, rank, job_ranks, timeout, own_core)
-        return HierarchicalCommunicator(exchange, store, rank, job_ranks, hosts, timeout, own_core)
+            return HostCommunicator(exchange, rank, job_ranks, timeout, cores)
+        return HierarchicalCommunicator(exchange, store, rank, job_ranks, hosts, timeout, cores)
 
     try:
         comm = over(group_by_host(places))

@@ -12,7 +12,7 @@ from fusedcomm import _core
 from fusedcomm.comm.communicator import DONE, Communicator, Handle, Op, Tensors
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.comm.handshake import Exchange, share_segment
-from fusedcomm.comm.native import Borrowed, View, describe, kernels
+from fusedcomm.comm.native import Borrowed, View, describe, kernels, view_of
 from fusedcomm.comm.pending import InFlight, Pending, PendingMessage
 
 
@@ -23,20 +23,20 @@ class HostCommunicator(Communicator):
         rank: int,
         job_ranks: Sequence[int],
         timeout: float,
-        own_core: bool,
+        cores: int,
         members: Sequence[int] | None = None,
     ) -> None:
         """If the exchange spans hosts, this joins `members`, which are the ranks of this one."""
         members = members or range(len(job_ranks))
         self.rank, self.size = members.index(rank), len(members)
         self.job_ranks, self.timeout = [job_ranks[member] for member in members], timeout
-        self._own_core = own_core
+        self._cores = cores
         self._endpoint = share_segment(
             exchange,
             rank,
             job_ranks,
             _core.CHANNEL_PART_BYTES,
-            lambda segment: _core.Endpoint(segment, self.job_ranks, timeout, own_core, kernels()),
+            lambda segment: _core.Endpoint(segment, self.job_ranks, timeout, cores, kernels()),
             members,
         )
         self._in_flight = InFlight()
@@ -45,6 +45,14 @@ class HostCommunicator(Communicator):
     def allreduce(
         self, tensors: Tensors, op: Op = "sum", label: str = "", blocking: bool = True
     ) -> Handle:
+        # A tiny call takes the core a microsecond, and the general path would add two more.
+        alone = blocking and len(tensors) == 1 and not self._in_flight.collectives
+        if alone and (view := view_of(tensors[0])):
+            try:
+                self._endpoint.allreduce([view], _core.OPS[op], label, True)
+            except ValueError as error:
+                raise self.refusal("all_reduce", error) from None
+            return DONE
         held = Borrowed()
         return self._start(
             "all_reduce",
@@ -142,7 +150,7 @@ class HostCommunicator(Communicator):
 
     def new_channel(self) -> Communicator:
         exchange = partial(allgather_object, self, label="making a channel")
-        return HostCommunicator(exchange, self.rank, self.job_ranks, self.timeout, self._own_core)
+        return HostCommunicator(exchange, self.rank, self.job_ranks, self.timeout, self._cores)
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu" or numel == 0:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -34,12 +35,17 @@ def addressable(tensor: Tensor) -> bool:
     )
 
 
+def view_of(tensor: Tensor) -> View | None:
+    """None unless the tensor is addressable."""
+    if not addressable(tensor):
+        return None
+    strides = () if tensor.is_contiguous() else tensor.stride()
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape, strides
+
+
 def describe(tensors: Sequence[Tensor]) -> list[View]:
     """For tensors that are addressable, and that something else keeps alive."""
-    return [
-        (t.data_ptr(), DTYPE_CODES[t.dtype], t.shape, () if t.is_contiguous() else t.stride())
-        for t in tensors
-    ]
+    return cast(list[View], [*map(view_of, tensors)])
 
 
 class Borrowed(list[Tensor]):
@@ -53,11 +59,10 @@ class Borrowed(list[Tensor]):
     def views(self, tensors: Sequence[Tensor], written: bool) -> list[View]:
         views: list[View] = []
         for tensor in tensors:
-            if not addressable(tensor):
+            while not (view := view_of(tensor)):
                 tensor = self._host_copy(tensor, written)
             self.append(tensor)
-            strides = () if tensor.is_contiguous() else tensor.stride()
-            views.append((tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape, strides))
+            views.append(view)
         return views
 
     def on_host(self, tensors: Sequence[Tensor], written: bool) -> list[Tensor]:

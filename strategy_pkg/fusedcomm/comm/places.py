@@ -48,10 +48,11 @@ def group_by_host(places: Sequence[Place]) -> list[list[int]]:
     return list(hosts.values())
 
 
-def has_own_core(places: Sequence[Place], rank: int) -> bool:
-    """Whether this rank's machine has a core for each of these ranks, whatever their hosts."""
+def cores_per_rank(places: Sequence[Place], rank: int) -> int:
+    """The whole cores that this rank's machine has for each of its ranks, on any host."""
     near = [place for place in places if place.machine == places[rank].machine]
-    return cores.usable_cores([p.affinity for p in near], [p.quota for p in near]) >= len(near)
+    usable = cores.usable_cores([p.affinity for p in near], [p.quota for p in near])
+    return int(usable // len(near))
 
 
 def _process_table() -> str:

@@ -46,15 +46,15 @@ class HierarchicalCommunicator(Communicator):
         job_ranks: Sequence[int],
         hosts: list[list[int]],
         timeout: float,
-        own_core: bool,
+        cores: int,
     ) -> None:
         self.rank, self.size = rank, len(job_ranks)
         self.job_ranks, self.timeout = job_ranks, timeout
         self._store: dist.Store | None = store
-        self._hosts, self._own_core = hosts, own_core
+        self._hosts, self._cores = hosts, cores
         members = next(members for members in hosts if rank in members)
         self._host = host = HostCommunicator(
-            exchange, rank, job_ranks, timeout + _BACKSTOP_SECONDS, own_core, members
+            exchange, rank, job_ranks, timeout + _BACKSTOP_SECONDS, cores, members
         )
         wire = self._connect(dist.PrefixStore(exchange(secrets.token_hex(8))[0], store))
         self._agreement = Agreement(host, wire, rank, hosts)
@@ -154,7 +154,7 @@ class HierarchicalCommunicator(Communicator):
         self._host.throw_if_failed()
         assert self._store is not None
         exchange = partial(allgather_object, self, label="making a channel")
-        layout = self.rank, self.job_ranks, self._hosts, self.timeout, self._own_core
+        layout = self.rank, self.job_ranks, self._hosts, self.timeout, self._cores
         channel = HierarchicalCommunicator(exchange, self._store, *layout)
         channel.barrier("start-up")
         return channel
