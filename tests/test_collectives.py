@@ -70,7 +70,7 @@ class Spec:
 
 def edges(size):
     """Byte counts at which a vector, an algorithm, a lane or a chunk ends."""
-    chunks = [128 * 1024, 512 * 1024]
+    chunks = [256 * 1024, 512 * 1024]
     lanes = [chunk // size // 128 * 128 for chunk in chunks]
     large = [*chunks, *lanes, *(lane * size for lane in lanes)]
     return [0, 16, 32, 64, 128, 256, 8192, 65536 // size, *large, *(2 * n for n in large)]

@@ -5,11 +5,11 @@
 #include "collectives/adasum.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 #include <vector>
 
 #include "collectives/arguments.h"
+#include "collectives/trade.h"
 #include "kernels/adasum.h"
 
 namespace fusedcomm {
@@ -109,7 +109,6 @@ void by_trading_shards(const Channel& channel, Call& call, const Stream& tensors
   const int me = channel.rank();
   const Stream& mine = shards.of(me);
   const std::size_t lane_bytes = call.lane_bytes();
-  const auto lane = [&](int rank) { return static_cast<std::size_t>(rank) * lane_bytes; };
   const auto for_each_peer = [&](auto visit) {
     for (int peer = 0; peer < channel.size(); ++peer) {
       if (peer != me) visit(peer);
@@ -117,24 +116,28 @@ void by_trading_shards(const Channel& channel, Call& call, const Stream& tensors
   };
 
   const std::size_t chunks = (mine.bytes() + lane_bytes - 1) / lane_bytes;
+  Trade inputs(channel, call);
   for (std::size_t n = 0; n < chunks; ++n) {
     const Range chunk{n * lane_bytes, (n + 1) * lane_bytes};
-    for_each_peer([&](int peer) { shards.of(peer).read(chunk, channel.outbox() + lane(peer)); });
-    call.round();
-    for_each_peer([&](int peer) { shards.of(peer).write(chunk, channel.inbox(peer) + lane(me)); });
+    for_each_peer([&](int peer) { shards.of(peer).read(chunk, inputs.place(peer)); });
+    inputs.round();
+    for_each_peer([&](int peer) { shards.of(peer).write(chunk, inputs.place(peer)); });
     mine.for_each_piece(chunk, [&](const auto& piece) { adasum.measure(shards.rows(piece)); });
   }
   adasum.solve(shards.all(), total_in_rank_order(channel, call));
+  Trade results(channel, call);
+  std::vector<std::byte*> targets(static_cast<std::size_t>(channel.size()));
   // Backwards, to start with what is still in cache.
   for (std::size_t n = chunks; n-- > 0;) {
     const Range chunk{n * lane_bytes, (n + 1) * lane_bytes};
     mine.for_each_piece(chunk, [&](const Stream::Piece& piece) {
       const Rows rows = shards.rows(piece);
-      adasum.combine(rows, std::array{rows.row(static_cast<std::size_t>(me)),
-                                      channel.outbox() + piece.in_range});
+      targets[me] = rows.row(static_cast<std::size_t>(me));
+      for_each_peer([&](int peer) { targets[peer] = results.place(peer) + piece.in_range; });
+      adasum.combine(rows, targets);
     });
-    call.round();
-    for_each_peer([&](int peer) { shards.of(peer).write(chunk, channel.inbox(peer)); });
+    results.round();
+    for_each_peer([&](int peer) { shards.of(peer).write(chunk, results.place(peer)); });
   }
   shards.write_back();
 }

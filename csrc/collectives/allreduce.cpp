@@ -33,8 +33,9 @@ void in_one_round(const Channel& channel, Call& call, const Stream& tensors, Red
 }
 
 // Large: a reduce-scatter and an allgather that share their rounds. In round n a rank's slot holds
-// its inputs to the peers' shards of chunk n in their lanes, and its reduced shard of chunk n - 1
-// in its own.
+// its inputs to the peers' shards of chunk n, each in that peer's lane. The peer overwrites them
+// with the result, which the rank collects a round later. Answering in the cache lines that were
+// just read moves them between cores half as often as a separate buffer would.
 void pipelined(const Channel& channel, Call& call, const Stream& tensors, Reduction& reduction) {
   const int size = channel.size();
   const std::size_t lane_bytes = call.lane_bytes();
@@ -48,7 +49,7 @@ void pipelined(const Channel& channel, Call& call, const Stream& tensors, Reduct
     call.round();
     for (int peer = 0; peer < size; ++peer) {
       if (peer == channel.rank()) continue;
-      tensors.write(shard_of(previous, peer, size), channel.inbox(peer) + lane(peer));
+      tensors.write(shard_of(previous, peer, size), channel.outbox() + lane(peer));
     }
     if (chunk.begin == chunk.end) return;
     reduction.from_inboxes(shard_of(chunk, channel.rank(), size), lane(channel.rank()), true);

@@ -1,11 +1,12 @@
-// A slot has one lane per rank. In each round, lane r carries the next chunk of what goes to rank
-// r. No rank knows all sizes, so each stamps its longest input, and the longest of all decides how
-// many rounds there are.
+// In each round the ranks trade the next chunk of what they have for each other. No rank knows all
+// sizes, so each stamps its longest input, and the longest of all decides how many rounds there
+// are.
 #include <algorithm>
 #include <utility>
 
 #include "collectives/arguments.h"
 #include "collectives/collectives.h"
+#include "collectives/trade.h"
 
 namespace fusedcomm {
 
@@ -20,18 +21,18 @@ Job alltoall(const Context& context, Streams outputs, Streams inputs, std::strin
         .collective = Collective::kAllToAll, .label = label, .sent = inputs, .received = outputs};
     Call call(context, signature);
     const std::size_t lane_bytes = call.lane_bytes();
-    const auto lane = [&](int rank) { return static_cast<std::size_t>(rank) * lane_bytes; };
+    Trade trade(channel, call);
     std::size_t total = longest(inputs);
     Range chunk{0, 0};
     do {
       chunk = {chunk.end, chunk.end + lane_bytes};
       for (int peer = 0; peer < channel.size(); ++peer) {
-        inputs[peer].read(chunk, channel.outbox() + lane(peer));
+        inputs[peer].read(chunk, trade.place(peer));
       }
-      call.round(total);
+      trade.round(total);
       for (int peer = 0; peer < channel.size(); ++peer) {
         total = std::max<std::size_t>(total, channel.stamp(peer).extent);
-        outputs[peer].write(chunk, channel.inbox(peer) + lane(channel.rank()));
+        outputs[peer].write(chunk, trade.place(peer));
       }
     } while (chunk.end < total);
   };

@@ -10,7 +10,7 @@ namespace {
 
 // Below this, a copy costs less than the second round that sharing needs.
 constexpr std::size_t kLeastSharedBytes = std::size_t{8} * 1024;
-constexpr std::size_t kCachedChunkBytes = std::size_t{128} * 1024;
+constexpr std::size_t kCachedChunkBytes = std::size_t{256} * 1024;
 
 }  // namespace
 

@@ -35,8 +35,11 @@ void Reduction::from_inboxes(Range range, std::size_t offset, bool publish) {
     sources_[channel.rank()] = in.contiguous() ? in.data() + piece.in_tensor : scratch;
 
     int target_count = 0;
-    if (out.contiguous()) targets_[target_count++] = out.data() + piece.in_tensor;
-    if (publish || !out.contiguous()) targets_[target_count++] = scratch;
+    targets_[target_count++] = out.contiguous() ? out.data() + piece.in_tensor : scratch;
+    for (int peer = 0; publish && peer < channel.size(); ++peer) {
+      if (peer == channel.rank()) continue;
+      targets_[target_count++] = channel.inbox(peer) + offset + piece.in_range;
+    }
     apply(piece, target_count);
     if (!out.contiguous()) out.write(piece.in_tensor, piece.bytes, scratch);
   });

@@ -14,7 +14,7 @@ class Reduction {
       : context_(context), output_(output), input_(input), op_(op) {}
 
   // The peers' values are at `offset` in their inboxes. The outbox at that offset is used as
-  // scratch space, and with `publish` it ends up holding the result as well.
+  // scratch space. With `publish` the peers' values are overwritten with the result.
   void from_inboxes(Range range, std::size_t offset, bool publish);
 
   // The peers' values are in their stream number `which`. With `publish` they are overwritten

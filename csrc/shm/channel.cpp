@@ -77,7 +77,7 @@ News& Channel::news(int rank) const { return part(rank).news; }
 Presence Channel::presence(int rank) const { return part(rank).lifeline.probe(); }
 Lifeline& Channel::lifeline() const { return part(rank()).lifeline; }
 std::byte* Channel::outbox() const { return slot(rank(), last_round() + 1).data.data(); }
-const std::byte* Channel::inbox(int rank) const { return slot(rank, last_round()).data.data(); }
+std::byte* Channel::inbox(int rank) const { return slot(rank, last_round()).data.data(); }
 const Stamp& Channel::stamp(int rank) const { return slot(rank, last_round()).stamp; }
 
 void Channel::enter(Collective collective, const std::string& label) {

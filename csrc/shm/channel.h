@@ -52,7 +52,8 @@ struct ChannelOptions {
 // In a round every rank fills a slot, posts it, and waits until all have posted. Then it may read
 // everyone's slot, until it posts again. Each rank has two slots and alternates between them. That
 // is enough: once round n is complete, everyone has stopped reading round n - 1, so its slot is
-// free for round n + 1.
+// free for round n + 1. A rank may also answer in a part of a peer's slot that only it reads. The
+// peer finds the answer in its outbox after the next round.
 //
 // One thread at a time may use a channel; the members marked "any thread" are the exceptions.
 class Channel {
@@ -89,7 +90,7 @@ class Channel {
   // Posts the outbox and waits for all ranks. Throws CommError for a timeout or a missing peer.
   void round(const Stamp& stamp = {});
   // What a rank posted in the round just completed.
-  const std::byte* inbox(int rank) const;
+  std::byte* inbox(int rank) const;
   const Stamp& stamp(int rank) const;
 
   // Says who runs the next rounds. An unattended thread competes with the rank's own computation,

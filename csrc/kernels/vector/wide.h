@@ -30,6 +30,14 @@ Doubles to_doubles(FewFloats floats) {
 #endif
 }
 
+// These loops do enough arithmetic to hide the wait for memory, but the processor's own prefetcher
+// stops at the end of each page. The address need not be valid.
+void prefetch_after(const std::byte* address) {
+  constexpr std::uintptr_t kAhead = 3072;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) + kAhead));
+}
+
 template <class To, class From>
 [[gnu::always_inline]] inline void recode_batch(std::byte* to, const std::byte* from) {
   for (std::size_t i = 0; i < kBatch; i += kFloatLanes) {
@@ -97,6 +105,8 @@ template <class Format>
   Doubles ab[kBatchVectors]{};
   Doubles bb[kBatchVectors]{};
   const auto step = [&](const std::byte* from_a, const std::byte* from_b) {
+    prefetch_after(from_a);
+    prefetch_after(from_b);
     Doubles x[kBatchVectors];
     load_batch<Format>(from_a, [&](std::size_t v, Doubles values) { x[v] = values; });
     load_batch<Format>(from_b, [&](std::size_t v, Doubles y) {
@@ -124,6 +134,7 @@ template <class To, class From>
   std::size_t at = 0;
   for (; at + kBatch <= count; at += kBatch) {
     add_up([&](const std::byte* from, auto use) {
+      prefetch_after(from + at * kItemBytes<From>);
       load_batch<From>(from + at * kItemBytes<From>, use);
     });
     for (int t = 0; t < on.target_count; ++t) {
