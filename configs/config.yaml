@@ -1,7 +1,7 @@
 defaults:
   - trainer: default
-  - model: cnn
   - data: digits
+  - model: cnn  # after the data, so that a model can bring its own
   - _self_
 
 seed: 0

@@ -12,7 +12,7 @@ import pytest
 import torch._dynamo  # noqa: F401
 from hypothesis import HealthCheck, settings
 
-import fusedcomm.backend.process_group  # noqa: F401
+import fusedcomm.backend.process_group
 from tests.ranks import Pool
 
 settings.register_profile(
@@ -42,3 +42,15 @@ def pools():
     yield get
     for pool in made.values():
         pool.close()
+
+
+@pytest.fixture
+def run(pools, request):
+    """Calls a function on the module's `SIZE` ranks, after `fusedcomm.init()`."""
+    pool = pools(request.module.SIZE)
+    pool.run(_init)
+    return pool.run
+
+
+def _init(rank):
+    fusedcomm.init()

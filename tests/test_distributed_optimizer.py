@@ -16,16 +16,6 @@ from tests.test_adasum import extended, tree
 SIZE = 3
 
 
-@pytest.fixture
-def run(pools):
-    pools(SIZE).run(start)
-    return pools(SIZE).run
-
-
-def start(rank):
-    fc.init()
-
-
 class Net(nn.Module):
     def __init__(self):
         super().__init__()

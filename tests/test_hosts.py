@@ -11,8 +11,8 @@ from fusedcomm.backend.world import world_communicator
 from tests import models, ranks
 from tests.models import Net, assert_replicas_match, fit, fit_alone
 from tests.programs import ROOT, python
+from tests.resumable import Job, train
 from tests.test_faults import PROMISE
-from tests.test_resume import Job, train
 from tests.test_sharding import SHARDED, Large
 from tests.transports import SIZE, on_hosts
 

@@ -1,12 +1,17 @@
 """The config group, in this project's app and in someone else's."""
 
 import csv
+import math
 import re
 
 import pytest
 import torch
+import transformers
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 from tests.programs import ROOT, python
 
@@ -61,6 +66,23 @@ def test_each_job_of_a_sweep_has_its_own_world_and_one_folder(tmp_path):
 def test_train_py_runs_without_the_strategy(tmp_path):
     output = python(ROOT / "train.py", "trainer.max_steps=5", cwd=tmp_path)
     assert "Training on" in output and "fusedcomm:" not in output
+
+
+def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
+    """A small GPT-2 in a folder takes the place of the one that would be downloaded."""
+    text, folder = tmp_path / "mon texte.txt", tmp_path / "model"
+    text.write_text("one two three four " * 400, encoding="utf-8-sig")
+    words = Tokenizer(WordLevel({w: n for n, w in enumerate(["one", "two", "three", "four"])}))
+    words.pre_tokenizer = Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=4, n_embd=16, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    overrides = [f"model.name={folder}", f"data.path='{text}'", "data.length=8", "model.lr=0.01"]
+    overrides += ["+strategy=fusedcomm", "trainer.devices=2", "hydra.run.dir=run"]
+    python(ROOT / "train.py", "model=gpt2", *overrides, cwd=tmp_path)
+    with open(tmp_path / "run/metrics.csv") as log:
+        (loss,) = (float(row["val_loss"]) for row in csv.DictReader(log) if row["val_loss"])
+    assert loss < math.log(4) / 4  # far better than a guess
 
 
 def test_the_main_job_learns_on_8_ranks_and_continues_on_3(tmp_path):

@@ -20,16 +20,6 @@ FOLDS = {
 SPLITS = [[1, 0, 2], [2, 2, 0], [0, 1, 4]]
 
 
-@pytest.fixture
-def run(pools):
-    pools(SIZE).run(start)
-    return pools(SIZE).run
-
-
-def start(rank):
-    fc.init()
-
-
 def everyones(*shape, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(SIZE, *shape, generator=generator, dtype=torch.float64)

@@ -21,16 +21,6 @@ from tests.ranks import rank_outcomes, run_ranks
 SIZE = 3
 
 
-@pytest.fixture
-def run(pools):
-    pools(SIZE).run(start)
-    return pools(SIZE).run
-
-
-def start(rank):
-    fc.init()
-
-
 def check_any_order(rank):
     numbers = list(range(60))
     random.Random(rank).shuffle(numbers)

@@ -1,4 +1,8 @@
-"""Every use of torch's private API, so that a new torch release has one file to check."""
+"""The uses of torch's private API, which is what a new torch release has to be checked for.
+
+Two more are too entwined with their subjects to stand here: `testing/worlds.py`, and the flag that
+a GradScaler looks for in `training/optimizer.py`.
+"""
 
 import sys
 from collections.abc import Callable
@@ -6,6 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm = _BatchNorm  # the base of all of torch's
 
 # The id of the backward pass that this thread is running, or -1.
 current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -31,6 +39,14 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
         hook = outer_node.register_hook(node_ended)
 
     torch.autograd.Variable._execution_engine.queue_callback(pass_ended)
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd import profiler
 
+from fusedcomm._torch_private import is_profiling
+
 _CALLS = (
     *("allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall", "barrier"),
     *("send", "recv"),
@@ -66,7 +68,7 @@ def _instrumented(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def call(comm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (_watchers or profiler._is_profiler_enabled):
+        if not (_watchers or is_profiling()):
             return method(comm, *args, **kwargs)
         given = dict(zip(parameters, args, strict=False), **kwargs)
         size = _nbytes(given.get("inputs", given.get("tensors", given.get("tensor"))))
@@ -100,7 +102,7 @@ def _span(job_rank: int, call: str, label: str, nbytes: int, waits: bool) -> Ite
     name = f"fusedcomm::{'wait_' * waits}{call}"
     _inside.span, start = True, time.monotonic_ns()
     try:
-        with profiler.record_function(name) if profiler._is_profiler_enabled else nullcontext():
+        with profiler.record_function(name) if is_profiling() else nullcontext():
             yield
     finally:
         _inside.span = False

@@ -15,6 +15,7 @@ def join_world(options: Options, world_size: int, device: torch.device) -> Commu
             f"This run asks for {world_size} ranks, but rank {comm.rank} already belongs to a "
             f"process group of {comm.size}. Give each world size a launch of its own."
         )
+    comm.allocate(0, torch.float32, device)  # on a GPU this chooses the link, for the line below
     ranks = f"{comm.size} rank{'s' * (comm.size > 1)}"
     compression = f", {options.compression} compression" if options.compression else ""
     rank_zero_info(

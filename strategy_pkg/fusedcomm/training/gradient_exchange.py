@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from fusedcomm._torch_private import times_written
 from fusedcomm.ops.calls import Handle
 from fusedcomm.ops.sparse import start_sparse_allreduce
 from fusedcomm.ops.team import Team
@@ -203,7 +204,7 @@ def _plan(parameters: list[Tensor], groups: int | Sequence[Sequence[Tensor]]) ->
 
 
 def _edition(gradient: Tensor | None) -> tuple[int, int] | None:
-    return None if gradient is None else (id(gradient), gradient._version)
+    return None if gradient is None else (id(gradient), times_written(gradient))
 
 
 def _rows(parameter: Tensor) -> Tensor:

@@ -6,15 +6,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from fusedcomm._torch_private import BatchNorm
 from fusedcomm.comm import Communicator
 
 GetCommunicator = Callable[[], Communicator]
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """In training, forward and backward are blocking collectives on `get_comm()`.
 
     The ranks' batches may differ in size, and may be empty. To pickle the layer, `get_comm` must
@@ -61,11 +61,11 @@ def convert_sync_batchnorm(module: nn.Module, get_comm: GetCommunicator) -> nn.M
     A layer only changes its class, so parameters, hooks and references to it all stay valid.
     """
     for name, layer in module.named_modules():
-        if not isinstance(layer, _BatchNorm) or isinstance(layer, SyncBatchNorm):
+        if not isinstance(layer, BatchNorm) or isinstance(layer, SyncBatchNorm):
             continue
         if isinstance(layer, LazyModuleMixin):
             raise ValueError(f"Run a batch through the lazy batch norm {name!r} before syncing it.")
-        if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+        if type(layer).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward):
             raise ValueError(
                 f"The batch norm {name!r} is a {type(layer).__name__}, whose own forward() would "
                 "be lost by syncing it. Derive that class from fusedcomm.SyncBatchNorm."
