@@ -8,6 +8,7 @@ SANITIZER ?= $(firstword $(shell command -v compute-sanitizer) \
 .PHONY: gpu-check
 
 gpu-check: export PATH := $(GPU_VENV)/bin:$(PATH)
+gpu-check: export NCCL_SOCKET_IFNAME := lo
 gpu-check: export FUSEDCOMM_TEST_GPU := 1
 gpu-check: | $(GPU_PYTHON)
 	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
