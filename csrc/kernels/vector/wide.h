@@ -3,6 +3,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "kernels/kernels.h"
 #include "kernels/vector/formats.h"
@@ -38,21 +39,33 @@ void prefetch_after(const std::byte* address) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(address) + kAhead));
 }
 
-template <class To, class From>
-[[gnu::always_inline]] inline void recode_batch(std::byte* to, const std::byte* from) {
-  for (std::size_t i = 0; i < kBatch; i += kFloatLanes) {
-    const Floats values = From::decode(read<typename From::Stored>(from + i * kItemBytes<From>));
-    write(to + i * kItemBytes<To>, To::encode(values));
-  }
+// These two stay in registers, since a vector read from two fresh stores would stall.
+template <std::size_t First, std::size_t... Lanes>
+FewFloats half_of(Floats floats, std::index_sequence<Lanes...> /*lanes*/) {
+  return FewFloats{floats[First + Lanes]...};
 }
+
+template <std::size_t... Lanes>
+Floats join(FewFloats low, FewFloats high, std::index_sequence<Lanes...> /*lanes*/) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(low, high, Lanes..., (kDoubleLanes + Lanes)...);
+#else
+  return Floats{low[Lanes]..., high[Lanes]...};
+#endif
+}
+
+constexpr std::make_index_sequence<kDoubleLanes> kHalf;
 
 // Calls `use(v, values)` for each vector of the batch at `from`.
 template <class Format, class Use>
 [[gnu::always_inline]] inline void load_batch(const std::byte* from, Use use) {
   if constexpr (std::is_base_of_v<SixteenBits, Format>) {
-    std::byte floats[kBatch * sizeof(float)];
-    recode_batch<Plain<float>, Format>(floats, from);
-    load_batch<Plain<float>>(floats, use);
+#pragma GCC unroll 4
+    for (std::size_t v = 0; v < kBatchVectors; v += 2, from += sizeof(HalfWords)) {
+      const Floats floats = Format::decode(read<HalfWords>(from));
+      use(v, to_doubles(half_of<0>(floats, kHalf)));
+      use(v + 1, to_doubles(half_of<kDoubleLanes>(floats, kHalf)));
+    }
   } else {
 #pragma GCC unroll 8
     for (std::size_t v = 0; v < kBatchVectors; ++v) {
@@ -68,9 +81,11 @@ template <class Format, class Use>
 template <class Format>
 [[gnu::always_inline]] inline void store_batch(std::byte* to, const Doubles* values) {
   if constexpr (std::is_base_of_v<SixteenBits, Format>) {
-    std::byte floats[kBatch * sizeof(float)];
-    store_batch<Plain<float>>(floats, values);
-    recode_batch<Format, Plain<float>>(to, floats);
+#pragma GCC unroll 4
+    for (std::size_t v = 0; v < kBatchVectors; v += 2, to += sizeof(HalfWords)) {
+      write(to, Format::encode(join(__builtin_convertvector(values[v], FewFloats),
+                                    __builtin_convertvector(values[v + 1], FewFloats), kHalf)));
+    }
   } else {
 #pragma GCC unroll 8
     for (std::size_t v = 0; v < kBatchVectors; ++v) {
