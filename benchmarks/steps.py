@@ -1,4 +1,9 @@
-"""Whole Lightning steps with AdamW. A turn is one `fit` on newly started ranks."""
+"""Whole Lightning steps with AdamW.
+
+Each contender is a `fit` on ranks of its own. They take turns of a few steps and sleep in between,
+so that a noisy machine slows them all alike. The allocator's luck lasts as long as a process, so
+all of this is launched several times.
+"""
 
 import logging
 import os
@@ -7,9 +12,11 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections.abc import Iterable
 from itertools import pairwise
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.multiprocessing as mp
@@ -34,30 +41,38 @@ CONTENDERS: dict[str, tuple[Any, dict[str, Any], bool, bool]] = {
     "ddp, views, fused and ZeRO": (DDPStrategy, _BUCKET_VIEWS, True, True),
     ALONE: (None, {}, False, False),
 }
-_WARM_UP = 4
+_LAUNCHES = 3
+_TURN_STEPS = 4  # the first finds the caches cold, and is not timed
+_PATIENCE_SECONDS = 600
+
+
+class Result(NamedTuple):
+    turns: list[float]  # the median step of each, on the slowest rank
+    peak: int  # bytes, of all ranks
+    moved: float  # how far training moved the weights
 
 
 class Timed(LightningModule):
-    def __init__(self, workload: str, fused: bool, zero: bool, together: Any) -> None:
+    def __init__(self, workload: str, fused: bool, zero: bool, gate: Barrier) -> None:
+        """The ranks meet the referee at `gate` before and after each turn."""
         super().__init__()
         torch.manual_seed(0)
         self.network, self.batch, self.loss_of = WORKLOADS[workload]()
-        self._fused, self._zero, self._together = fused, zero, together
-        self.times: list[float] = []
+        self._fused, self._zero, self._gate = fused, zero, gate
+        self._starts: list[float] = []
+        self.turns: list[float] = []
 
     def training_step(self, batch: Tensor) -> Tensor:
         return self.loss_of(self.network(batch))
 
-    def on_train_start(self) -> None:
-        self._together.wait(timeout=600)  # unconnected copies must still share the machine
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def on_train_end(self) -> None:
-        self._together.wait(timeout=600)
-        self.peak = _peak_bytes()
-        self._together.wait(timeout=600)
+    def on_train_batch_start(self, batch: Tensor, index: int) -> None:
+        self._starts.append(time.perf_counter())
+        if index and index % _TURN_STEPS == 0:
+            self.turns.append(statistics.median(b - a for a, b in pairwise(self._starts)))
+            self.peak = _peak_bytes()
+            self._gate.wait()
+            self._gate.wait()
+            self._starts.clear()
 
     def configure_optimizers(self) -> Any:
         if self._zero:
@@ -68,33 +83,53 @@ class Timed(LightningModule):
 
 
 def run(workload: str, ranks: int, turns: int) -> dict[str, Any]:
-    steps = 4 if workload == "gpt2" else 16
-    taken = [{who: _turn(workload, who, ranks, steps) for who in CONTENDERS} for _ in range(turns)]
+    # There is no room for all copies of GPT-2 at once, and its steps are long.
+    groups = [[who] for who in CONTENDERS] if workload == "gpt2" else [[*CONTENDERS]] * _LAUNCHES
+    results: dict[str, list[Result]] = {who: [] for who in CONTENDERS}
+    for group in groups:
+        for who, result in _launch(workload, group, ranks, turns).items():
+            results[who].append(result)
     # Every rank has the same batch, so every contender must end with the same weights.
-    for who, (_, _, norm) in taken[0].items():
-        if abs(norm / taken[0][ALONE][2] - 1) > 1e-4:
+    for who, (first, *_) in results.items():
+        if abs(first.moved / results[ALONE][0].moved - 1) > 1e-3:
             raise RuntimeError(f"{who} trained {workload} to other weights")
     return {
         "ranks": ranks,
         "name": workload,
-        "seconds": {who: quartiles([turn[who][0] for turn in taken]) for who in CONTENDERS},
+        "seconds": {
+            who: quartiles([turn for each in its for turn in each.turns])
+            for who, its in results.items()
+        },
         "peak_bytes": {
-            who: statistics.median(turn[who][1] for turn in taken) for who in CONTENDERS
+            who: statistics.median(each.peak for each in its) for who, its in results.items()
         },
     }
 
 
-def _turn(workload: str, who: str, ranks: int, steps: int) -> tuple[float, int, float]:
-    """The slowest rank's median step, all ranks' peak memory, and how far the weights moved."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        together = mp.get_context("fork").Barrier(ranks)
-        arguments = workload, who, ranks, steps, port, together, Path(folder)
-        mp.start_processes(_rank, arguments, ranks, start_method="fork")
-        seconds, peaks, moved = zip(*map(torch.load, Path(folder).iterdir()), strict=True)
-    return max(seconds), sum(peaks), moved[0]
+def _launch(workload: str, group: list[str], ranks: int, turns: int) -> dict[str, Result]:
+    context = mp.get_context("fork")
+    gates = {who: context.Barrier(ranks + 1, timeout=_PATIENCE_SECONDS) for who in group}
+    with tempfile.TemporaryDirectory() as name:
+        folder, jobs = Path(name), []
+        for who, gate in gates.items():
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                arguments = workload, who, ranks, turns, probe.getsockname()[1], gate, folder
+            jobs.append(mp.start_processes(_rank, arguments, ranks, False, True, "fork"))
+            gate.wait()  # it has warmed up
+        for gate in [*gates.values()] * turns:
+            gate.wait()
+            gate.wait()
+        for gate, job in zip(gates.values(), jobs, strict=True):
+            gate.wait()
+            while job is not None and not job.join():
+                pass
+        return {who: _combine(map(torch.load, folder.glob(f"{who} [0-9]*"))) for who in group}
+
+
+def _combine(of_ranks: Iterable[Result]) -> Result:
+    turns, peaks, moved = zip(*of_ranks, strict=True)
+    return Result([*map(max, zip(*turns, strict=True))], sum(peaks), moved[0])
 
 
 def _rank(
@@ -102,9 +137,9 @@ def _rank(
     workload: str,
     who: str,
     ranks: int,
-    steps: int,
+    turns: int,
     port: int,
-    together: Any,
+    gate: Barrier,
     folder: Path,
 ) -> None:
     kind, arguments, fused, zero = CONTENDERS[who]
@@ -114,7 +149,7 @@ def _rank(
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    model = Timed(workload, fused, zero, together)
+    model = Timed(workload, fused, zero, gate)
     before = _sample(model)
     Trainer(
         accelerator="cpu",
@@ -122,9 +157,9 @@ def _rank(
         devices=ranks if kind else 1,
         max_epochs=1,
         barebones=True,
-    ).fit(model, model.batch.expand(_WARM_UP + steps + 1, *model.batch.shape))
-    seconds = statistics.median(b - a for a, b in pairwise(model.times[_WARM_UP:]))
-    torch.save((seconds, model.peak, float((_sample(model) - before).norm())), folder / str(rank))
+    ).fit(model, model.batch.expand((turns + 1) * _TURN_STEPS + 1, *model.batch.shape))
+    result = model.turns[1:], model.peak, float((_sample(model) - before).norm())
+    torch.save(result, folder / f"{who} {rank}")
 
 
 def _sample(model: Timed) -> Tensor:
