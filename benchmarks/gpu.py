@@ -16,7 +16,8 @@ from benchmarks.turns import take_turns
 from benchmarks.workloads import WORKLOADS, Workload, resnet50_sizes
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm.cuda import system
-from fusedcomm.comm.cuda.self_test import kernel_problem, kernels_for
+from fusedcomm.comm.cuda.kernels import NativeKernels
+from fusedcomm.comm.cuda.self_test import kernel_problem
 from fusedcomm.comm.cuda.shard import Shard
 from fusedcomm.options import Options
 from fusedcomm.training.data_parallel import DataParallel
@@ -32,10 +33,14 @@ def kernel_rows(device: torch.device, counts: list[int], turn_seconds: float) ->
     gradients = [torch.randn_like(parameter) for parameter in parameters]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
-    bucket, kernels = DeviceBucket(parameters, None), kernels_for(device)
+    bucket, kernels = DeviceBucket(parameters, None), NativeKernels()
     shard = Shard(counts, 0, 1, device)
     rows, result = torch.randn(2, shard.columns, device=device), bucket.flat[: shard.columns]
     sums = torch.stack([kernels.measure(shard, rows, 2, 1)] * 2)
+
+    pairs = zip(bucket.views, gradients, strict=True)
+    copies = [(view.data_ptr(), gradient.data_ptr(), view.numel()) for view, gradient in pairs]
+    flags = torch.zeros(len(counts), dtype=torch.int32, device=device)
 
     def pack() -> None:
         for position, gradient in enumerate(gradients):
@@ -53,6 +58,7 @@ def kernel_rows(device: torch.device, counts: list[int], turn_seconds: float) ->
     contenders: dict[str, Callable[[], object]] = {
         "copy": partial(result.copy_, rows[0]),
         "pack": pack,
+        "kernel": partial(kernels.copy, device, copies, (torch.float32,) * 2, 0.5, flags),
         "torch": with_torch,
         "unpack": partial(bucket.unpack, range(len(counts)), 2.0),
         "adasum": adasum,
@@ -62,6 +68,7 @@ def kernel_rows(device: torch.device, counts: list[int], turn_seconds: float) ->
         ("copy, TB/s", 2 * result.nbytes / took["copy"] / 1e12, 0),
         ("pack / copy bandwidth", took["copy"] / took["pack"], 0.85),
         ("unpack / copy bandwidth", took["copy"] / took["unpack"], 0.85),
+        ("their kernel alone / copy", took["copy"] / took["kernel"], 0.85),
         ("pack / _foreach_copy_ and scale", took["torch"] / took["pack"], 1),
         # It reads two rows twice and writes one, where a copy reads one and writes one.
         ("Adasum / copy bandwidth", 2.5 * took["copy"] / took["adasum"], 0.7),

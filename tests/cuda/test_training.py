@@ -94,6 +94,19 @@ def test_a_bucket_takes_one_launch_each_way_and_no_synchronisation():
     assert on_link(NCCL, 1, body) == [[6, 6]]
 
 
+@pytest.mark.skipif(not ON_GPU, reason="needs real streams")
+def test_the_host_runs_ahead_of_a_busy_device():
+    def body(rank, device):
+        _, _, step = reduced(device)
+        step(), step()
+        torch.cuda._sleep(2 * 10**9)
+        busy = torch.cuda.current_stream().record_event()
+        step()
+        return not busy.query()
+
+    assert on_link(IPC, 2, body) == [True, True]
+
+
 def test_a_gradient_that_is_not_finite_is_reported_one_step_late():
     def body(rank, device):
         model, _, step = reduced(device)
@@ -139,4 +152,4 @@ def test_the_benchmark_compares_all_that_has_a_target():
         return [*gpu.kernel_rows(device, [8, 100], 1e-4), gpu.step_row(device, mlp(4, 4), 1e-4)]
 
     (rows,) = launch(1, body)
-    assert len(rows) == 6 and all(0 < ratio < math.inf for _, ratio, _ in rows)
+    assert len(rows) == 7 and all(0 < ratio < math.inf for _, ratio, _ in rows)

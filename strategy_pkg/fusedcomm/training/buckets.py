@@ -90,10 +90,10 @@ class Bucket:
                 self.parameters[position].grad = self.views[position].detach()
             return
         gradients, positions = [], sorted(positions)
-        for parameter in (self.parameters[position] for position in positions):
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-            gradients.append(parameter.grad)
+        for parameter in map(self.parameters.__getitem__, positions):
+            if (gradient := parameter.grad) is None:
+                gradient = parameter.grad = torch.empty_like(parameter)
+            gradients.append(gradient)
         self._copy_out(gradients, [self.views[position] for position in positions], scale)
 
     def _copy_out(self, gradients: list[Tensor], views: list[Tensor], scale: float) -> None:

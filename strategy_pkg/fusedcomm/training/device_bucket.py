@@ -27,7 +27,6 @@ class DeviceBucket(Bucket):
     def __init__(self, parameters: Sequence[Tensor], compression: str | None) -> None:
         super().__init__(parameters, compression)
         self._device = self.flat.device
-        self._current_stream = system.streams(self._device).current_stream
         self._gradients: list[Tensor | None] = [None] * len(parameters)
         self._producers: dict[int, Any] = {}  # the gradients' streams, by handle
         self._counts = [parameter.numel() for parameter in parameters]
@@ -41,14 +40,14 @@ class DeviceBucket(Bucket):
         """All gradients of a reduction must come with the same scale."""
         self._gradients[position], self._scale = gradient, scale
         if (handle := system.stream_handle(self._device)) not in self._producers:
-            self._producers[handle] = self._current_stream(self._device)
+            self._producers[handle] = system.current_stream(self._device)
         return True
 
     def seal(self) -> Tensor:
         gradients, self._gradients = self._gradients, [None] * len(self.views)
         self._producers.pop(system.stream_handle(self._device), None)
         while self._producers:
-            stream = self._current_stream(self._device)
+            stream = system.current_stream(self._device)
             stream.wait_stream(self._producers.popitem()[1])
             for gradient in gradients:
                 if gradient is not None:

@@ -35,8 +35,6 @@ class Collectives:
 
     def allreduce(self, tensors: Tensors, op: Op) -> None:
         tensors = [tensor for tensor in tensors if tensor.numel()]
-        if self._link.size == 1:
-            return
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
             if op == "adasum":
@@ -47,7 +45,7 @@ class Collectives:
                 parcel.unpack()
 
     def broadcast(self, tensors: Tensors, root: int) -> None:
-        if self._link.size > 1 and padded_bytes(tensors):
+        if padded_bytes(tensors):
             parcel, sends = Parcel([tensors], self._device, exact=True), self._link.rank == root
             self._link.broadcast(parcel.pack() if sends else parcel.flat, root)
             if not sends:

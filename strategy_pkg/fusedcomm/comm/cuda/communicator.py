@@ -51,7 +51,7 @@ class CudaCommunicator(Communicator):
             tensors,
             tensors,
             lambda given, *rest: self._host.allreduce(given(tensors), op, *rest),
-            lambda device: device.allreduce(tensors, op),
+            None if self.size == 1 else lambda device: device.allreduce(tensors, op),
             all(tensor.dtype in REDUCIBLE.get(op, ()) for tensor in tensors),
         )
 
@@ -65,7 +65,7 @@ class CudaCommunicator(Communicator):
             tensors,
             () if self.rank == root else tensors,
             lambda given, *rest: self._host.broadcast(given(tensors), root, *rest),
-            lambda device: device.broadcast(tensors, root),
+            None if self.size == 1 else lambda device: device.broadcast(tensors, root),
         )
 
     def allgather(
@@ -184,7 +184,7 @@ class CudaCommunicator(Communicator):
         tensors: Tensors,
         written: Tensors,
         post: Post,
-        move: Move,
+        move: Move | None,
         supported: bool = True,
     ) -> Handle:
         held = sum(map(system.holds, tensors))
@@ -196,6 +196,10 @@ class CudaCommunicator(Communicator):
             if 0 in tensor.stride() and _is_expanded(tensor):
                 problem = "is expanded, so it cannot hold a result; clone() it first"
                 raise self.refusal(name, f"{str(tensor.dtype)[6:]}{list(tensor.shape)} {problem}")
+        if move is None:  # a rank on its own already has the result
+            post(_stand_ins, label, True)
+            latest = self._lane.latest if self._lane else Launch([], {})
+            return self._end(Launch(latest.steps, latest.done), blocking)
         with self._lock:
             check = post(_stand_ins, label, self._lane is None)
             launch = self._open_lane(tensors[0].device).start(name, tensors, check, move)

@@ -8,6 +8,7 @@ stream behind it. The host never waits for the device. The ranks' agreement on t
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -69,6 +70,8 @@ class Lane:
         self._closed = threading.Event()
         self._lost: list[str] = []
         self.latest = Launch([], {})
+        self._unwatched: deque[tuple[str, Launch]] = deque()
+        self._watch_due = False
         # It runs the calls if they wait for peers, and otherwise watches over them.
         self._worker = Worker("fusedcomm-cuda")
         # Or the thread would create a context on the first GPU.
@@ -88,7 +91,10 @@ class Lane:
             self._worker.submit(task.run)
         else:
             # On this thread, since launches on all NCCL communicators must keep the callers' order.
-            self._worker.submit(partial(self._watch, name, self.latest))
+            self._unwatched.append((name, self.latest))
+            if not self._watch_due:
+                self._watch_due = True
+                self._worker.submit(self._watch_all)
             task.run()
         return Launch([check, task], done, self._lost)
 
@@ -135,6 +141,13 @@ class Lane:
             if isinstance(error, Exception):
                 raise CommError(reason) from error
             raise
+
+    def _watch_all(self) -> None:
+        """In batches, since a thread that woke for each call would take the GIL from the caller."""
+        self._closed.wait(_POLL_SECONDS)
+        self._watch_due = False
+        for _ in range(len(self._unwatched)):
+            self._watch(*self._unwatched.popleft())
 
     def _watch(self, name: str, launch: Launch) -> None:
         """Frees the device from a call that its peers will never complete."""

@@ -20,10 +20,10 @@ def mark(devices: Iterable[torch.device]) -> Marks:
 def follow(marks: Marks, tensors: Iterable[Tensor] = ()) -> None:
     """Orders the current streams behind the events, for work on these tensors."""
     for device, event in marks.items():
-        system.streams(device).current_stream(device).wait_event(event)
+        system.current_stream(device).wait_event(event)
     for tensor in tensors:
         if tensor.device in marks:
-            system.keep_for(system.streams(tensor.device).current_stream(tensor.device), tensor)
+            system.keep_for(system.current_stream(tensor.device), tensor)
 
 
 class OwnStreams:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from fusedcomm._torch_private import raw_cuda_stream
 
+_streams: dict[tuple[torch.device, int], Any] = {}  # by handle; torch's come from a fixed pool
+
 
 def has_devices() -> bool:
     # Unlike is_available, this does not initialise CUDA, which would break a later fork.
@@ -36,6 +38,13 @@ def stream_handle(device: torch.device) -> int:
     return raw_cuda_stream(device.index)
 
 
+def current_stream(device: torch.device) -> Any:
+    key = device, stream_handle(device)
+    if key not in _streams:
+        _streams[key] = streams(device).current_stream(device)
+    return _streams[key]
+
+
 def new_stream(device: torch.device) -> Any:
     """Of high priority, so that communication is not queued behind backward's kernels."""
     return torch.cuda.Stream(device, priority=-1)
@@ -44,7 +53,7 @@ def new_stream(device: torch.device) -> Any:
 def mark(device: torch.device) -> Any:
     """An event that follows all that has been enqueued on the current stream."""
     event = streams(device).Event()
-    event.record(streams(device).current_stream(device))
+    event.record(current_stream(device))
     return event
 
 
