@@ -38,6 +38,7 @@ stress-%: $(VENV)/fusedcomm-tools
 	cmake --build build/$@ --parallel "$$(nproc)" >/dev/null
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/$@/stress
 
+# mpi4py is not among the dev packages, since Lightning starts MPI in every Trainer if it finds it.
 bench: install
 	$(PIP) mpi4py
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -58,7 +58,7 @@ def plot(collectives: list[Row], steps: list[Row], path: Path) -> None:
             colour = colours.setdefault(who, f"C{len(colours)}")
             axes.loglog(*zip(*points, strict=True), marker=".", color=colour, label=who)
         axes.set(title=f"{name}, {cases[0]['ranks']} ranks", xlabel="bytes", ylabel="µs")
-        axes.legend(fontsize="small")
+        axes.legend(fontsize="x-small", loc="upper left")
     for number, row in enumerate(models, len(names) + 1):
         axes = figure.add_subplot(rows, 3, number)
         bars = {who: timing["median"] * 1e3 for who, timing in reversed(row["seconds"].items())}

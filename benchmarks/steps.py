@@ -83,8 +83,10 @@ class Timed(LightningModule):
 
 
 def run(workload: str, ranks: int, turns: int) -> dict[str, Any]:
-    # There is no room for all copies of GPT-2 at once, and its steps are long.
-    groups = [[who] for who in CONTENDERS] if workload == "gpt2" else [[*CONTENDERS]] * _LAUNCHES
+    groups = [[*CONTENDERS]] * _LAUNCHES
+    if workload == "gpt2":  # its steps are long, and each contender takes over 4 GB
+        main = ["fusedcomm", "fusedcomm, sharded", "ddp", ALONE]
+        groups = [main, [who for who in CONTENDERS if who not in main]]
     results: dict[str, list[Result]] = {who: [] for who in CONTENDERS}
     for group in groups:
         for who, result in _launch(workload, group, ranks, turns).items():
