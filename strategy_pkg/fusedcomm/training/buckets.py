@@ -115,3 +115,14 @@ class Bucket:
         ]
         self._storage = flat.untyped_storage()
         self._own_users = storage_users(self._storage)
+
+
+def unpack_places(
+    buckets: Sequence[Bucket], places: Iterable[tuple[int, int]], scale: float
+) -> None:
+    """A place is a bucket's number and a position in it. Each bucket is unpacked once."""
+    positions: list[list[int]] = [[] for _ in buckets]
+    for number, position in places:
+        positions[number].append(position)
+    for bucket, wanted in zip(buckets, positions, strict=True):
+        bucket.unpack(wanted, scale)

@@ -20,7 +20,7 @@ from fusedcomm.ops.sparse import start_sparse_allreduce
 from fusedcomm.ops.team import Team
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import trainable_parameters
-from fusedcomm.training.buckets import plan_buckets
+from fusedcomm.training.buckets import plan_buckets, unpack_places
 from fusedcomm.training.device_bucket import new_bucket
 from fusedcomm.training.exchange import Settings, TeamExchange
 
@@ -150,8 +150,7 @@ class GradientExchange(TeamExchange):
         return flags[: len(mine)]
 
     def _unpack(self, flags: list[int]) -> None:
-        loose = []
-        positions: list[list[int]] = [[] for _ in self._buckets]
+        loose, places = [], []
         for index, (parameter, flag) in enumerate(zip(self._parameters, flags, strict=True)):
             if flag & _SPARSE or (flag and parameter not in self._places):
                 name = f"{self._name}: sparse gradient {index}"
@@ -163,10 +162,8 @@ class GradientExchange(TeamExchange):
             elif flag:
                 if parameter.grad is not None and parameter.grad.is_sparse:
                     parameter.grad = None
-                number, position = self._places[parameter]
-                positions[number].append(position)
-        for bucket, wanted in zip(self._buckets, positions, strict=True):
-            bucket.unpack(wanted, self.settings.predivide)
+                places.append(self._places[parameter])
+        unpack_places(self._buckets, places, self.settings.predivide)
         for parameter, handle, flag in loose:
             parameter.grad = handle.result() if flag & _SPARSE else handle.result().to_dense()
         self._sparse.update(parameter for parameter, _, _ in loose)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedcomm.comm import Communicator, Handle, Op, trace
 from fusedcomm.options import Options
-from fusedcomm.training.buckets import plan_buckets
+from fusedcomm.training.buckets import plan_buckets, unpack_places
 from fusedcomm.training.device_bucket import DeviceBucket, new_bucket
 
 
@@ -76,12 +76,7 @@ class Layout:
         self.handles.clear()
 
     def unpack(self, indices: list[int], scale: float) -> None:
-        positions: list[list[int]] = [[] for _ in self.buckets]
-        for index in indices:
-            number, position = self.places[index]
-            positions[number].append(position)
-        for bucket, wanted in zip(self.buckets, positions, strict=True):
-            bucket.unpack(wanted, scale)
+        unpack_places(self.buckets, (self.places[index] for index in indices), scale)
 
     def not_finite_earlier(self) -> list[int]:
         """The parameters whose gradient, on a device, was not finite in an earlier reduction."""
