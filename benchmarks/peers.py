@@ -39,11 +39,9 @@ def ours(name: str, out: Tensor, given: Tensor) -> Call | None:
 
 
 def ours_directly(name: str, out: Tensor, given: Tensor) -> Call | None:
-    """The group's own method, without the checks and logging of torch's function."""
+    """Our lowest-overhead public call, which skips torch's wrapper."""
     group: Any = dist.group.WORLD
-    options: Any = dist.AllreduceOptions()
-    options.asyncOp = False
-    return partial(group.allreduce, [out], options) if name == "allreduce" else None
+    return partial(group.allreduce_now, out) if name == "allreduce" else None
 
 
 def open_mpi(name: str, out: Tensor, given: Tensor) -> Call | None:
@@ -110,7 +108,7 @@ def bare_loop(folder: Path) -> Peer:
 def available(folder: Path) -> dict[str, Peer]:
     """A collective."""
     fusedcomm.init()
-    peers: dict[str, Peer] = {"fusedcomm": ours, "fusedcomm, group method": ours_directly}
+    peers: dict[str, Peer] = {"fusedcomm": ours, "fusedcomm, allreduce_now": ours_directly}
     peers["gloo"] = partial(torch_group, dist.new_group(backend="gloo"))
     if "OMPI_COMM_WORLD_RANK" in os.environ:
         peers["Open MPI"] = open_mpi

@@ -223,6 +223,9 @@ def corner_cases(rank):
     comm.allreduce([conjugate.conj() if rank == 2 else conjugate], blocking=False).wait()
     assert conjugate == (3 + 1j if rank == 2 else 3 - 1j)
 
+    comm.allreduce([negated := torch.tensor([1j * rank]).conj().imag if rank else torch.ones(1)])
+    assert negated == -2
+
     base = torch.arange(24.0).view(4, 6)
     comm.allreduce([base[:, ::2]])
     assert torch.equal(base, torch.arange(24.0).view(4, 6) * torch.tensor([3, 1] * 3))
@@ -230,6 +233,32 @@ def corner_cases(rank):
 
 def test_halves_scalars_extremes_and_views_are_right(pools):
     pools(3).run(corner_cases)
+
+
+def shortest_calls(rank):
+    group = dist.group.WORLD
+    for op, want in (None, 6), (dist.ReduceOp.MAX, 3), (dist._make_nccl_premul_sum(2.0), 12):
+        for tensor in torch.empty(()), torch.empty(3, 4).t(), torch._neg_view(torch.empty(5)):
+            group.allreduce_now(tensor.fill_(rank + 1), op)
+            assert tensor.eq(want).all()
+    for bad, cause in [
+        (torch.ones(1).expand(2), "is expanded"),
+        (torch.ones(2).to_sparse(), "cannot send a torch.sparse_coo"),
+        (torch.empty(2, dtype=torch.uint4), "cannot send .* of torch.uint4"),
+        (torch.empty(2, dtype=torch.float8_e5m2), "op sum is not defined"),
+    ]:
+        with pytest.raises(ValueError, match=f"all_reduce on rank {rank}: .*{cause}"):
+            group.allreduce_now(bad)
+    with pytest.raises(TypeError, match="expected a tensor, got list"):
+        group.allreduce_now([torch.ones(1)])
+    # It follows earlier calls, even one whose result has yet to be copied back.
+    dist.all_reduce(earlier := torch._neg_view(-torch.ones(2)), async_op=True)
+    group.allreduce_now(torch.ones(1))
+    assert earlier.eq(3).all()
+
+
+def test_the_shortest_allreduce_takes_and_refuses_what_the_general_one_does(pools):
+    pools(3).run(shortest_calls)
 
 
 def mixed_placement(rank):

@@ -1,5 +1,4 @@
-// From Python's values to the core's. A tensor is (address, dtype code, shape, strides), where
-// empty strides mean contiguous.
+// From Python's values to the core's.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -8,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "bindings/tensor.h"
 #include "collectives/stream.h"
 #include "kernels/types.h"
 
@@ -27,20 +27,24 @@ inline ReduceOp to_op(int code) {
   return static_cast<ReduceOp>(code);
 }
 
-// torch.Size is a subclass of tuple, for which nanobind's own conversion takes a slow path.
-inline std::vector<std::int64_t> to_sizes(nanobind::handle sizes) {
-  std::vector<std::int64_t> values;
-  const auto tuple = nanobind::cast<nanobind::tuple>(sizes);
-  values.reserve(tuple.size());
-  for (const nanobind::handle size : tuple) values.push_back(nanobind::cast<std::int64_t>(size));
-  return values;
+inline View to_view(const Tensor& tensor) {
+  return {tensor.data, tensor.dtype, {tensor.shape.begin(), tensor.shape.end()}, tensor.strides};
 }
 
+// Nothing unless the tensor's values are just the bytes at its address in host memory.
+inline std::optional<View> view_if_addressable(nanobind::handle tensor) {
+  const std::optional<Tensor> fields = read_tensor(tensor);
+  if (!fields || !fields->on_cpu()) return std::nullopt;
+  View view = to_view(*fields);
+  if (is_disguised(tensor, view.dtype())) return std::nullopt;
+  return view;
+}
+
+// For a tensor that is known to be addressable.
 inline View to_view(nanobind::handle tensor) {
-  const auto fields = nanobind::cast<nanobind::tuple>(tensor);
-  if (fields.size() != 4) throw std::invalid_argument("a tensor has four fields");
-  return {to_pointer(nanobind::cast<std::uintptr_t>(fields[0])),
-          to_dtype(nanobind::cast<int>(fields[1])), to_sizes(fields[2]), to_sizes(fields[3])};
+  const std::optional<Tensor> fields = read_tensor(tensor);
+  if (!fields || !fields->on_cpu()) throw std::invalid_argument("a tensor is not in host memory");
+  return to_view(*fields);
 }
 
 inline Stream to_stream(const nanobind::list& tensors) {

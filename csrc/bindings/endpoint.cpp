@@ -3,7 +3,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <unistd.h>
+#include <pthread.h>
+
+#include <atomic>
 
 #include "bindings/arguments.h"
 #include "bindings/bindings.h"
@@ -18,6 +20,9 @@ namespace {
 
 using Ticket = WorkQueue::Ticket;
 using Seconds = std::chrono::duration<double>;
+
+// How many forks lie between the first process and this one. Unlike getpid, it is no system call.
+std::atomic<unsigned> fork_depth;
 
 // An endpoint that a forked child, such as a DataLoader worker, can neither use nor tear down: the
 // child has none of its threads, and would speak for its parent in the shared memory.
@@ -55,9 +60,9 @@ class OwnedEndpoint {
   }
 
  private:
-  bool forked() const { return getpid() != owner_; }
+  bool forked() const { return fork_depth != owner_; }
 
-  pid_t owner_ = getpid();
+  unsigned owner_ = fork_depth;
   std::unique_ptr<Endpoint> endpoint_;
 };
 
@@ -70,7 +75,21 @@ std::optional<Clock::duration> to_limit(std::optional<double> seconds) {
   return duration_cast<Clock::duration>(Seconds(std::min(*seconds, 1e9)));  // which fits the clock
 }
 
+bool try_allreduce(Self self, nb::handle tensor, int op) {
+  try {
+    std::optional<View> view = view_if_addressable(tensor);
+    if (!view) return false;
+    std::vector<View> views;
+    views.push_back(std::move(*view));
+    self.start(allreduce(self->context, Stream(std::move(views)), to_op(op), ""), true);
+    return true;
+  } catch (const std::invalid_argument&) {  // which comes before anything is sent
+    return false;
+  }
+}
+
 void bind_collectives(nb::class_<OwnedEndpoint>& type) {
+  type.def("try_allreduce", try_allreduce);
   type.def("allreduce", [](Self self, List tensors, int op, std::string label, bool blocking) {
     return self.start(allreduce(self->context, to_stream(tensors), to_op(op), std::move(label)),
                       blocking);
@@ -157,6 +176,7 @@ std::vector<int> dead_ranks(Self self) {
 }  // namespace
 
 void bind_endpoint(nb::module_& module) {
+  if (pthread_atfork(nullptr, nullptr, [] { ++fork_depth; }) != 0) throw std::bad_alloc();
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("CHANNEL_PART_BYTES") = Channel::part_bytes();
   module.attr("MAX_IN_FLIGHT") = WorkQueue::kMaxInFlight;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "bindings/arguments.h"
 #include "bindings/bindings.h"
 #include "shm/error.h"
 
@@ -33,6 +34,8 @@ NB_MODULE(_core, module) {
         }
       },
       type);
+  module.def("addressable",
+             [](nb::handle tensor) { return view_if_addressable(tensor).has_value(); });
   module.def("name_ranks", name_ranks);
   module.def("describe_death", describe_death);
   module.def("describe_exit", describe_exit);

@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "cuda/bucket.h"
 #include "cuda/ipc.h"
 #include "cuda/kernels.h"
 
@@ -40,6 +41,19 @@ void convert_at(Where where, const std::vector<std::tuple<Address, Address, std:
   for (const auto& [to, from, count] : listed) copies.push_back({at(to), at(from), count});
   convert(to_queue(where), copies, to_dtype(target), to_dtype(source), scale,
           at<std::int32_t>(flags));
+}
+
+void make_bucket(Bucket* bucket, const nb::list& views, int gradient_dtype) {
+  new (bucket) Bucket(views, to_dtype(gradient_dtype));
+}
+
+bool pack_at(const Bucket& bucket, Where where, const nb::list& gradients, double scale,
+             Address flags) {
+  return bucket.pack(to_queue(where), gradients, scale, at<std::int32_t>(flags));
+}
+
+bool unpack_at(const Bucket& bucket, Where where, const nb::list& gradients, double scale) {
+  return bucket.unpack(to_queue(where), gradients, scale);
 }
 
 void reduce_at(Where where, Address target, const std::vector<Address>& listed, std::int64_t count,
@@ -84,6 +98,10 @@ NB_MODULE(_cuda, module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   module.def("convert", convert_at, unlocked);
   module.def("reduce", reduce_at, unlocked);
+  nb::class_<Bucket>(module, "Bucket")
+      .def("__init__", make_bucket)
+      .def("pack", pack_at)
+      .def("unpack", unpack_at);
   nb::class_<Level>(module, "Level")
       .def("__init__", make_level)
       .def("measure", measure_at, unlocked)

@@ -36,15 +36,24 @@ auto item_copier(std::size_t item) {
   }
 }
 
+bool row_major(std::span<const std::int64_t> shape, std::span<const std::int64_t> strides) {
+  std::int64_t filled = 1;
+  for (std::size_t i = strides.size(); i-- > 0; filled *= shape[i]) {
+    if (shape[i] != 1 && strides[i] != filled) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 View::View(std::byte* data, DType dtype, std::vector<std::int64_t> shape,
-           const std::vector<std::int64_t>& strides)
+           std::span<const std::int64_t> strides)
     : data_(data), dtype_(dtype), shape_(std::move(shape)), bytes_(item_bytes(dtype)) {
   const auto item = static_cast<std::ptrdiff_t>(bytes_);
   for (const std::int64_t size : shape_) bytes_ *= static_cast<std::size_t>(size);
   if (bytes_ == 0) return;
   if (data == nullptr) throw std::invalid_argument(describe() + " has no memory of its own");
+  if (row_major(shape_, strides)) return;
   for (std::size_t i = strides.size(); i-- > 0;) {
     const Axis axis{static_cast<std::size_t>(shape_.at(i)), strides[i] * item};
     if (axis.size == 1) continue;
@@ -55,7 +64,6 @@ View::View(std::byte* data, DType dtype, std::vector<std::int64_t> shape,
       axes_.push_back(axis);
     }
   }
-  if (axes_.size() == 1 && axes_[0].stride == item) axes_.clear();
 }
 
 bool View::expanded() const {

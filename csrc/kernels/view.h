@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,7 @@ class View {
  public:
   // Strides count elements. None means contiguous.
   View(std::byte* data, DType dtype, std::vector<std::int64_t> shape,
-       const std::vector<std::int64_t>& strides = {});
+       std::span<const std::int64_t> strides = {});
 
   std::byte* data() const { return data_; }
   DType dtype() const { return dtype_; }

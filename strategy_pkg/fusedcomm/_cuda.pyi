@@ -1,5 +1,7 @@
 from typing import overload
 
+from torch import Tensor
+
 # A device's index and a stream's address. csrc/cuda/kernels.h describes the arguments.
 _Queue = tuple[int, int]
 
@@ -16,6 +18,13 @@ def convert(
 def reduce(
     queue: _Queue, target: int, sources: list[int], count: int, dtype: int, op: int, /
 ) -> None: ...
+
+class Bucket:
+    def __init__(self, views: list[Tensor], gradient_dtype: int, /) -> None: ...
+    def pack(
+        self, queue: _Queue, gradients: list[Tensor | None], scale: float, flags: int, /
+    ) -> bool: ...
+    def unpack(self, queue: _Queue, gradients: list[Tensor | None], scale: float, /) -> bool: ...
 
 class Level:
     def __init__(

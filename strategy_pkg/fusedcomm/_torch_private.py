@@ -6,6 +6,7 @@ a GradScaler looks for in `training/optimizer.py`.
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -153,5 +154,5 @@ class PythonProcessGroup(dist.ProcessGroup):
         return self.reduce_scatter_single_coalesced(*args, **kwargs)
 
 
-def raw_cuda_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
+def raw_cuda_stream_reader(device_index: int) -> Callable[[], int]:
+    return partial(torch._C._cuda_getCurrentRawStream, device_index)

@@ -13,7 +13,7 @@ from fusedcomm.comm.convert import convert
 from fusedcomm.comm.cuda.kernels import CONVERSIONS, FLOATS, NativeKernels
 from fusedcomm.comm.cuda.self_test import kernel_problem
 from fusedcomm.comm.cuda.shard import Shard
-from fusedcomm.comm.native import DTYPE_CODES, describe
+from fusedcomm.comm.native import DTYPE_CODES
 from fusedcomm.comm.native import kernels as cpu_kernels
 from tests.cuda.machine import take_device
 
@@ -88,7 +88,7 @@ def check_adasum(kernels, device, dtype, inputs):
             kernels.combine(*pair, inputs, width, sums, target)
         width *= 2
     got = torch.cat(levels, 1)[0].cpu()
-    cpu_kernels().adasum(describe(tensors), inputs, lambda sums: [sums])
+    cpu_kernels().adasum(tensors, inputs, lambda sums: [sums])
     for at, tensor in zip(shards[0].offsets, tensors, strict=True):
         near = torch.finfo(dtype).eps
         torch.testing.assert_close(got[at : at + tensor.shape[1]], tensor[0], rtol=near, atol=near)

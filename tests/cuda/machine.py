@@ -53,7 +53,7 @@ def take_device(card=0, variant="plain"):
     system.holds = lambda tensor: tensor.dtype not in (torch.uint8, torch.int64)
     system.card = lambda device: str(card)
     system.new_stream = lambda device: torch.cpu.Stream()
-    system.stream_handle = lambda device: 0
+    system.stream_handle_reader = lambda device: lambda: 0
     system.keep_for = lambda stream, tensor: None
     system.queue = lambda device: contextlib.nullcontext((0, 0))
     system.nccl_group = LikeNccl

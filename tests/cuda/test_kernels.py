@@ -9,6 +9,7 @@ import torch
 
 from fusedcomm._core import DTYPES
 from fusedcomm.comm.cuda.kernels import NativeKernels
+from fusedcomm.training.device_bucket import DeviceBucket
 from tests.cuda.machine import BUILD, ON_GPU, ROOT, take_device
 from tests.ranks import run_ranks
 
@@ -60,3 +61,25 @@ def test_layouts_that_the_kernel_cannot_take_are_converted_too():
         return flags.tolist()
 
     assert run_ranks(1, body, backend=None) == [[0, 0, 0, 0, 1]]
+
+
+def test_a_bucket_takes_gradients_that_do_not_lie_like_their_parameters():
+    def body(rank):
+        device = take_device()
+        values = torch.arange(12.0, device=device).view(3, 4)
+        parameters = [torch.empty_like(values) for _ in range(3)]
+        bucket = DeviceBucket(parameters, "fp16")
+        transposed, lazily_negated = values.t().contiguous().t(), torch._neg_view(-values)
+        for odd in values.clone(), transposed, lazily_negated, values.double():
+            for position, gradient in enumerate([values, None, odd]):
+                bucket.pack(position, gradient, 0.5)
+            bucket.seal()
+            for view, want in zip(bucket.views, [values / 2, 0 * values, values / 2], strict=True):
+                assert torch.equal(view, want.half())
+            parameters[2].grad_dtype = odd.dtype
+            parameters[2].grad = odd.zero_()
+            bucket.unpack([2], 2.0)
+            assert torch.equal(odd.float(), values) and parameters[0].grad is None
+            parameters[2].grad = None
+
+    run_ranks(1, body, backend=None)

@@ -83,15 +83,19 @@ def test_a_bucket_takes_one_launch_each_way_and_no_synchronisation():
     def body(rank, device):
         _, _, step = reduced(device, compression="bf16")
         step()
-        kernels, counts = NativeKernels().module, []
-        convert = kernels.convert
-        kernels.convert = lambda *given: (counts.append(len(given[1])), convert(*given))
+        kernels, launches = NativeKernels().module, []
+
+        def count(owner, name):
+            launch = getattr(owner, name)
+            setattr(owner, name, lambda *given: (launches.append(name), launch(*given))[1])
+
+        count(kernels, "convert"), count(kernels.Bucket, "pack"), count(kernels.Bucket, "unpack")
         if ON_GPU:
             torch.cuda.set_sync_debug_mode("error")
         step()
-        return counts
+        return launches
 
-    assert on_link(NCCL, 1, body) == [[6, 6]]
+    assert on_link(NCCL, 1, body) == [["pack", "unpack"]]
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs real streams")

@@ -49,11 +49,18 @@ class ProcessGroup(PythonProcessGroup):
         if type(opts) is dist.AllreduceOptions and len(tensors) == 1 and not tensors[0].is_sparse:
             plain = OPS.get(hash(opts.reduceOp))
             if plain and not opts.asyncOp:
-                self.comm.allreduce(tensors, plain, "", True)
+                self.comm.allreduce_now(tensors[0], plain)
                 return None
         tensor = Arguments(self.comm, "all_reduce").one(tensors)
         work = self.allreduce_coalesced([tensor], op if opts is None else opts)
         return work and native_work_for_join(work)
+
+    def allreduce_now(self, tensor: Tensor, op: Any = None) -> None:
+        """A blocking `dist.all_reduce` of a dense tensor, without torch's wrapper and options."""
+        if plain := "sum" if op is None else OPS.get(hash(op)):
+            self.comm.allreduce_now(tensor, plain)
+        else:
+            self.allreduce(tensor, op=op).wait()
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
         args = Arguments(self.comm, "all_reduce")

@@ -4,7 +4,7 @@ import torch
 
 from fusedcomm.comm.communicator import Communicator, Tensors
 from fusedcomm.comm.gather import allgather_bytes
-from fusedcomm.comm.native import Borrowed, kernels
+from fusedcomm.comm.native import kernels
 
 ADASUM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -28,8 +28,7 @@ def adasum_allreduce(comm: Communicator, tensors: Tensors, label: str = "") -> N
     rows = [[matrix[rank] for matrix in matrices] for rank in ranks]
 
     comm.alltoall(rows, by_owner, label)
-    views = Borrowed().views(matrices, True)
-    kernels().adasum(views, comm.size, lambda sums: allgather_bytes(comm, sums, label))
+    kernels().adasum(matrices, comm.size, lambda sums: allgather_bytes(comm, sums, label))
     comm.allgather(by_owner, rows[0], label)
     for tensor, flat in zip(tensors, flats, strict=True):
         if flat.data_ptr() != tensor.data_ptr():

@@ -62,6 +62,10 @@ class Communicator(ABC):
     ) -> Handle:
         """In place. All ranks get the same bits."""
 
+    def allreduce_now(self, tensor: Tensor, op: Op) -> None:
+        """A blocking `allreduce`, by the transport's shortest path."""
+        self.allreduce([tensor], op)
+
     @abstractmethod
     def broadcast(
         self, tensors: Tensors, root: int = 0, label: str = "", blocking: bool = True

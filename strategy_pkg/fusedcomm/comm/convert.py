@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fusedcomm.comm.native import DTYPE_CODES, addressable, kernels
+from fusedcomm._core import addressable
+from fusedcomm.comm.native import DTYPE_CODES, kernels
 
 
 def convert(target: Tensor, source: Tensor, scale: float = 1.0) -> bool:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fusedcomm import _core
+from fusedcomm.comm import trace
 from fusedcomm.comm.communicator import DONE, Communicator, Handle, Op, Tensors
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.comm.handshake import Exchange, share_segment
-from fusedcomm.comm.native import Borrowed, View, describe, kernels, view_of
+from fusedcomm.comm.native import Borrowed, kernels
 from fusedcomm.comm.pending import InFlight, Pending, PendingMessage
 
 
@@ -45,22 +46,20 @@ class HostCommunicator(Communicator):
     def allreduce(
         self, tensors: Tensors, op: Op = "sum", label: str = "", blocking: bool = True
     ) -> Handle:
-        # A tiny call takes the core a microsecond, and the general path would add two more.
-        alone = blocking and len(tensors) == 1 and not self._in_flight.collectives
-        if alone and (view := view_of(tensors[0])):
-            try:
-                self._endpoint.allreduce([view], _core.OPS[op], label, True)
-            except ValueError as error:
-                raise self.refusal("all_reduce", error) from None
-            return DONE
         held = Borrowed()
         return self._start(
             "all_reduce",
             held,
             lambda: self._endpoint.allreduce(
-                held.views(tensors, True), _core.OPS[op], label, blocking
+                held.keep(tensors, True), _core.OPS[op], label, blocking
             ),
         )
+
+    def allreduce_now(self, tensor: Tensor, op: Op) -> None:
+        # A tiny call takes the core a microsecond, and the general path would add three more.
+        usual = not (self._in_flight.collectives or trace.is_on())
+        if not (usual and self._endpoint.try_allreduce(tensor, _core.OPS[op])):
+            self.allreduce([tensor], op)
 
     def broadcast(
         self, tensors: Tensors, root: int = 0, label: str = "", blocking: bool = True
@@ -70,7 +69,7 @@ class HostCommunicator(Communicator):
             "broadcast",
             held,
             lambda: self._endpoint.broadcast(
-                held.views(tensors, self.rank != root), root, label, blocking
+                held.keep(tensors, self.rank != root), root, label, blocking
             ),
         )
 
@@ -82,8 +81,8 @@ class HostCommunicator(Communicator):
             "all_gather",
             held,
             lambda: self._endpoint.allgather(
-                [held.views(part, True) for part in outputs],
-                held.views(inputs, False),
+                [held.keep(part, True) for part in outputs],
+                held.keep(inputs, False),
                 label,
                 blocking,
             ),
@@ -102,8 +101,8 @@ class HostCommunicator(Communicator):
             "reduce_scatter",
             held,
             lambda: self._endpoint.reduce_scatter(
-                held.views(outputs, True),
-                [held.views(part, False) for part in inputs],
+                held.keep(outputs, True),
+                [held.keep(part, False) for part in inputs],
                 _core.OPS[op],
                 label,
                 blocking,
@@ -122,8 +121,8 @@ class HostCommunicator(Communicator):
             "all_to_all",
             held,
             lambda: self._endpoint.alltoall(
-                [held.views(part, True) for part in outputs],
-                [held.views(part, False) for part in inputs],
+                [held.keep(part, True) for part in outputs],
+                [held.keep(part, False) for part in inputs],
                 label,
                 blocking,
             ),
@@ -136,7 +135,7 @@ class HostCommunicator(Communicator):
         held = Borrowed()
         try:
             self.require_rank("destination", peer)
-            ticket = self._endpoint.send(held.views([tensor], False)[0], self.job_ranks[peer], tag)
+            ticket = self._endpoint.send(held.keep([tensor], False)[0], self.job_ranks[peer], tag)
         except ValueError as error:
             raise self.refusal("send", error) from None
         return self._keep_message(ticket, held, self.job_ranks)
@@ -189,16 +188,16 @@ class HostCommunicator(Communicator):
         """`sources` are job ranks of any host. The handle's source is an index in `job_ranks`."""
         held = Borrowed()
         try:
-            ticket = self._endpoint.receive(held.views([tensor], True)[0], sources, tag)
+            ticket = self._endpoint.receive(held.keep([tensor], True)[0], sources, tag)
         except ValueError as error:
             raise self.refusal("recv", error) from None
         return self._keep_message(ticket, held, job_ranks)
 
-    def deliver(self, message: View, source: int, tag: int) -> None:
+    def deliver(self, message: Tensor, source: int, tag: int) -> None:
         self._endpoint.deliver(message, source, tag)
 
     def require_reducible(self, tensors: Tensors, op: Op) -> None:
-        self._endpoint.require_reducible(describe(tensors), _core.OPS[op])
+        self._endpoint.require_reducible([*tensors], _core.OPS[op])
 
     def speak_for(self, call: str) -> None:
         self._endpoint.speak_for(call)

@@ -49,6 +49,10 @@ def unwatch(watcher: Watcher) -> None:
     _watchers.pop(watcher, None)
 
 
+def is_on() -> bool:
+    return bool(_watchers) or is_profiling()
+
+
 def name_tensors(label: str, names: Sequence[str]) -> None:
     """Says what the calls with this label carry."""
     if len(tensor_names) >= _MOST_NAMED:
@@ -68,7 +72,7 @@ def _instrumented(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def call(comm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (_watchers or is_profiling()):
+        if not is_on():
             return method(comm, *args, **kwargs)
         given = dict(zip(parameters, args, strict=False), **kwargs)
         size = _nbytes(given.get("inputs", given.get("tensors", given.get("tensor"))))

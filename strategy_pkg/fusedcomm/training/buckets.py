@@ -89,16 +89,18 @@ class Bucket:
             for position in positions:
                 self.parameters[position].grad = self.views[position].detach()
             return
-        gradients, positions = [], sorted(positions)
-        for parameter in map(self.parameters.__getitem__, positions):
+        gradients: list[Tensor | None] = [None] * len(self.views)
+        for position in positions:
+            parameter = self.parameters[position]
             if (gradient := parameter.grad) is None:
                 gradient = parameter.grad = torch.empty_like(parameter)
-            gradients.append(gradient)
-        self._copy_out(gradients, [self.views[position] for position in positions], scale)
+            gradients[position] = gradient
+        self._copy_out(gradients, scale)
 
-    def _copy_out(self, gradients: list[Tensor], views: list[Tensor], scale: float) -> None:
-        for gradient, view in zip(gradients, views, strict=True):
-            convert(gradient, view, scale)
+    def _copy_out(self, gradients: list[Tensor | None], scale: float) -> None:
+        for gradient, view in zip(gradients, self.views, strict=True):
+            if gradient is not None:
+                convert(gradient, view, scale)
 
     def _use_private_buffer(self) -> None:
         device = self.parameters[0].device

@@ -1,8 +1,7 @@
 """A bucket on a GPU, where a launch for each gradient would cost more than the copy."""
 
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,11 @@ from torch import Tensor
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.kernels import CONVERSIONS, NativeKernels
 from fusedcomm.comm.cuda.self_test import kernels_for
+from fusedcomm.comm.native import DTYPE_CODES
 from fusedcomm.training.buckets import Bucket
+
+if TYPE_CHECKING:
+    from fusedcomm import _cuda
 
 
 def new_bucket(parameters: Sequence[Tensor], compression: str | None) -> Bucket:
@@ -24,13 +27,14 @@ class DeviceBucket(Bucket):
     read a reduction later, so that the host never waits for them.
     """
 
+    _places: "_cuda.Bucket | None"  # of the present views
+
     def __init__(self, parameters: Sequence[Tensor], compression: str | None) -> None:
         super().__init__(parameters, compression)
         self._device = self.flat.device
         self._gradients: list[Tensor | None] = [None] * len(parameters)
         self._producers: dict[int, Any] = {}  # the gradients' streams, by handle
-        self._counts = [parameter.numel() for parameter in parameters]
-        self._dtypes = self.flat.dtype, parameters[0].dtype
+        self._stream_handle = system.stream_handle_reader(self._device)
         self._scale = 1.0
         self._flags = torch.zeros(len(parameters), dtype=torch.int32, device=self._device)
         self._fetched = system.pinned_like(self._flags)
@@ -39,25 +43,23 @@ class DeviceBucket(Bucket):
     def pack(self, position: int, gradient: Tensor | None, scale: float = 1.0) -> bool:
         """All gradients of a reduction must come with the same scale."""
         self._gradients[position], self._scale = gradient, scale
-        if (handle := system.stream_handle(self._device)) not in self._producers:
+        if (handle := self._stream_handle()) not in self._producers:
             self._producers[handle] = system.current_stream(self._device)
         return True
 
     def seal(self) -> Tensor:
         gradients, self._gradients = self._gradients, [None] * len(self.views)
-        self._producers.pop(system.stream_handle(self._device), None)
+        self._producers.pop(self._stream_handle(), None)
         while self._producers:
             stream = system.current_stream(self._device)
             stream.wait_stream(self._producers.popitem()[1])
             for gradient in gradients:
                 if gradient is not None:
                     system.keep_for(stream, gradient)
-        kernels = kernels_for(self._device)
-        if isinstance(kernels, NativeKernels) and (sources := self._addresses_of(gradients)):
-            copies = [*zip(self._addresses, sources, self._counts, strict=True)]
-            kernels.copy(self._device, copies, self._dtypes, self._scale, self._flags)
-        else:
-            kernels.convert(self.views, gradients, self._scale, self._flags)
+        with system.queue(self._device) as queue:
+            native, flags = self._native(), self._flags
+            if not (native and native.pack(queue, gradients, self._scale, flags.data_ptr())):
+                kernels_for(self._device).convert(self.views, gradients, self._scale, flags)
         return self.flat
 
     def request_flags(self) -> None:
@@ -72,30 +74,21 @@ class DeviceBucket(Bucket):
         self._fetching = None
         return [position for position, flag in enumerate(self._fetched.tolist()) if flag]
 
-    def _copy_out(self, gradients: list[Tensor], views: list[Tensor], scale: float) -> None:
-        kernels = kernels_for(self._device)
-        if isinstance(kernels, NativeKernels) and (targets := self._addresses_of(gradients)):
-            copies = [*zip(targets, self._addresses, self._counts, strict=True)]
-            kernels.copy(self._device, copies, self._dtypes[::-1], scale)
-        else:
-            kernels.convert(gradients, views, scale)
+    def _copy_out(self, gradients: list[Tensor | None], scale: float) -> None:
+        with system.queue(self._device) as queue:
+            if (native := self._native()) and native.unpack(queue, gradients, scale):
+                return
+        pairs = [(g, view) for g, view in zip(gradients, self.views, strict=True) if g is not None]
+        kernels_for(self._device).convert([g for g, _ in pairs], [v for _, v in pairs], scale)
 
-    def _addresses_of(self, gradients: Sequence[Tensor | None]) -> list[int]:
-        """Empty unless there is one for every view, and it lies like that view.
-
-        Checking each pair in `convert` takes the host longer than the copy takes the device. torch
-        has already matched a gradient's device and shape with its parameter's.
-        """
-        if self._dtypes not in CONVERSIONS or type(None) in map(type, gradients):
-            return []
-        tensors = cast(Sequence[Tensor], gradients)
-        alike = (
-            [*map(Tensor.stride, tensors)] == self._strides
-            and {*map(attrgetter("dtype"), tensors)} == {self._dtypes[1]}
-            and not any(map(Tensor.is_neg, tensors))
-        )
-        return [*map(Tensor.data_ptr, tensors)] if alike else []
+    def _native(self) -> "_cuda.Bucket | None":
+        """The quick way, for the usual gradients. The kernels' `convert` takes any."""
+        kernels, dtype = kernels_for(self._device), self.parameters[0].dtype
+        if not isinstance(kernels, NativeKernels) or (self.flat.dtype, dtype) not in CONVERSIONS:
+            return None
+        self._places = self._places or kernels.module.Bucket(self.views, DTYPE_CODES[dtype])
+        return self._places
 
     def _use(self, flat: Tensor) -> None:
         super()._use(flat)
-        self._addresses = [view.data_ptr() for view in self.views]
+        self._places = None

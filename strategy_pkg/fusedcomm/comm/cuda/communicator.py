@@ -55,6 +55,12 @@ class CudaCommunicator(Communicator):
             all(tensor.dtype in REDUCIBLE.get(op, ()) for tensor in tensors),
         )
 
+    def allreduce_now(self, tensor: Tensor, op: Op) -> None:
+        if system.holds(tensor):
+            self.allreduce([tensor], op)
+        else:
+            self._host.allreduce_now(tensor, op)
+
     def broadcast(
         self, tensors: Tensors, root: int = 0, label: str = "", blocking: bool = True
     ) -> Handle:

@@ -1,6 +1,6 @@
 """All that this package asks of the machine. Tests replace it, to run the rest without a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedcomm._torch_private import raw_cuda_stream
+from fusedcomm._torch_private import raw_cuda_stream_reader
 
 _streams: dict[tuple[torch.device, int], Any] = {}  # by handle; torch's come from a fixed pool
 
@@ -33,13 +33,13 @@ def streams(device: torch.device) -> Any:
     return torch.get_device_module(device)
 
 
-def stream_handle(device: torch.device) -> int:
-    """The current stream, as `_cuda` takes it. It costs far less than torch's object."""
-    return raw_cuda_stream(device.index)
+def stream_handle_reader(device: torch.device) -> Callable[[], int]:
+    """It tells the current stream, as `_cuda` takes it, for far less than torch's object costs."""
+    return raw_cuda_stream_reader(device.index)
 
 
 def current_stream(device: torch.device) -> Any:
-    key = device, stream_handle(device)
+    key = device, stream_handle_reader(device)()
     if key not in _streams:
         _streams[key] = streams(device).current_stream(device)
     return _streams[key]
@@ -66,7 +66,7 @@ def keep_for(stream: Any, tensor: Tensor) -> None:
 def queue(device: torch.device) -> Iterator[tuple[int, int]]:
     """Where `_cuda` is to enqueue. Undoes that module's change of device."""
     with torch.cuda.device(device.index):
-        yield device.index, stream_handle(device)
+        yield device.index, stream_handle_reader(device)()
 
 
 def pinned_like(tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from fusedcomm.comm.communicator import DONE, Communicator, Handle, Op, Tensors
 from fusedcomm.comm.gather import allgather_object, as_tensor
 from fusedcomm.comm.handshake import Exchange
 from fusedcomm.comm.host import HostCommunicator
-from fusedcomm.comm.native import Borrowed, describe
+from fusedcomm.comm.native import Borrowed
 from fusedcomm.comm.network.agreement import Agreement
 from fusedcomm.comm.network.messages import Messages
 from fusedcomm.comm.network.stages import Stages
@@ -96,7 +96,7 @@ class HierarchicalCommunicator(Communicator):
     ) -> Handle:
         with self._checking("all_gather") as held:
             outputs, inputs = self._per_rank(held, outputs, True), held.on_host(inputs, False)
-            _core.require_alike(describe(outputs[self.rank]), describe(inputs))
+            _core.require_alike(outputs[self.rank], inputs)
         signature = _sign("all_gather", label, streams=outputs)
         stages = partial(self._stages.allgather, outputs, inputs)
         return self._start("all_gather", label, held, signature, stages, blocking)
@@ -113,7 +113,7 @@ class HierarchicalCommunicator(Communicator):
             if op == "adasum":
                 raise ValueError("op adasum is defined only for all_reduce")
             outputs, inputs = held.on_host(outputs, True), self._per_rank(held, inputs, False)
-            _core.require_alike(describe(outputs), describe(inputs[self.rank]))
+            _core.require_alike(outputs, inputs[self.rank])
             self._host.require_reducible(outputs, op)
         signature = _sign("reduce_scatter", label, op, streams=inputs)
         stages = partial(self._stages.reduce_scatter, outputs, inputs, op)
@@ -129,7 +129,7 @@ class HierarchicalCommunicator(Communicator):
         with self._checking("all_to_all") as held:
             outputs = self._per_rank(held, outputs, True)
             inputs = self._per_rank(held, inputs, False)
-            _core.require_alike(describe(outputs[self.rank]), describe(inputs[self.rank]))
+            _core.require_alike(outputs[self.rank], inputs[self.rank])
         signature = _sign("all_to_all", label, sent=inputs, received=outputs)
         stages = partial(self._stages.alltoall, outputs, inputs)
         return self._start("all_to_all", label, held, signature, stages, blocking)
@@ -219,7 +219,9 @@ class HierarchicalCommunicator(Communicator):
         except ValueError as error:
             raise self.refusal(name, error) from None
 
-    def _per_rank(self, held: Borrowed, parts: Sequence[Tensors], written: bool) -> list[Tensors]:
+    def _per_rank(
+        self, held: Borrowed, parts: Sequence[Tensors], written: bool
+    ) -> list[list[Tensor]]:
         if len(parts) != self.size:
             raise ValueError(f"expected one entry for each of {self.size} ranks, got {len(parts)}")
         return [held.on_host(part, written) for part in parts]
@@ -280,8 +282,8 @@ def _sign(
     sent: Sequence[Tensors] = (),
     received: Sequence[Tensors] = (),
 ) -> _core.Signature:
-    views = ([describe(part) for part in parts] for parts in (streams, sent, received))
-    return _core.Signature(name, label, op and _core.OPS[op], root, *views)
+    lists = ([[*part] for part in parts] for parts in (streams, sent, received))
+    return _core.Signature(name, label, op and _core.OPS[op], root, *lists)
 
 
 def _close(

@@ -22,6 +22,8 @@ from fusedcomm.comm.network.watchdog import Watchdog
 from fusedcomm.comm.network.wire import Lane, LinkLost, Wire
 from fusedcomm.comm.worker import Unfinished, Worker
 
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}  # all opaque ones look alike
+
 
 class _Route:
     """To and from one rank of another host."""
@@ -89,7 +91,7 @@ class Messages:
 
     def _send(self, tensor: Tensor, peer: int, tag: int) -> None:
         with self._watchdog.guard("send"):
-            fields = [tag, DTYPE_CODES[tensor.dtype], tensor.numel(), tensor.nbytes]
+            fields = [tag, DTYPE_CODES[tensor.dtype], tensor.numel()]
             parts = [torch.tensor(fields, device="cpu"), tensor.contiguous()]
             for posted in [self._wire.send(peer, p, Lane.MESSAGES) for p in parts if p.numel()]:
                 posted.wait()
@@ -107,13 +109,13 @@ class Messages:
             pass  # the receives report it
 
     def _fetch_one(self, peer: int) -> None:
-        envelope = torch.empty(4, dtype=torch.int64, device="cpu")
+        envelope = torch.empty(3, dtype=torch.int64, device="cpu")
         self._wire.receive(peer, envelope, Lane.MESSAGES).wait()
-        tag, dtype_code, numel, size = envelope.tolist()
-        body = torch.empty(size, dtype=torch.uint8, device="cpu")
-        if size:
+        tag, dtype_code, numel = envelope.tolist()
+        body = torch.empty(numel, dtype=_DTYPES[dtype_code], device="cpu")
+        if numel:
             self._wire.receive(peer, body, Lane.MESSAGES).wait()
-        self._host.deliver((body.data_ptr(), dtype_code, (numel,), ()), self._job_ranks[peer], tag)
+        self._host.deliver(body, self._job_ranks[peer], tag)
 
 
 class _Timed(Handle):
