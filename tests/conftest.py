@@ -7,6 +7,13 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch cannot fork once autograd has seen a GPU
 os.environ["MPI4PY_MPIABI"] = "none"  # or every Trainer spends a second on starting MPI
 
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")])
+)
+
+import tests.startup.sitecustomize  # noqa: F401
+
+# isort: split
 import lightning.pytorch  # noqa: F401
 import pytest
 import torch._dynamo  # noqa: F401
@@ -23,7 +30,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-gc.freeze()  # or each rank's collections would copy the parent's pages
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each rank's collections would copy the parent's pages
 
 
 @pytest.fixture(scope="module")

@@ -6,13 +6,13 @@ import re
 
 import pytest
 import torch
-import transformers
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
+from tests.models import launch
 from tests.programs import ROOT, python
 
 APP = ROOT / "tests/apps/hydra_app"
@@ -72,11 +72,17 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
     """A small GPT-2 in a folder takes the place of the one that would be downloaded."""
     text, folder = tmp_path / "mon texte.txt", tmp_path / "model"
     text.write_text("one two three four " * 400, encoding="utf-8-sig")
-    words = Tokenizer(WordLevel({w: n for n, w in enumerate(["one", "two", "three", "four"])}))
-    words.pre_tokenizer = Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    config = transformers.GPT2Config(vocab_size=4, n_embd=16, n_layer=1, n_head=1)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+    def save_model(rank):
+        import transformers  # here, since it would make every later fork slower
+
+        words = Tokenizer(WordLevel({w: n for n, w in enumerate(["one", "two", "three", "four"])}))
+        words.pre_tokenizer = Whitespace()
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+        config = transformers.GPT2Config(vocab_size=4, n_embd=16, n_layer=1, n_head=1)
+        transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+    launch(1, save_model)
     overrides = [f"model.name={folder}", f"data.path='{text}'", "data.length=8", "model.lr=0.01"]
     overrides += ["+strategy=fusedcomm", "trainer.devices=2", "hydra.run.dir=run"]
     python(ROOT / "train.py", "model=gpt2", *overrides, cwd=tmp_path)

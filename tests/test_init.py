@@ -13,10 +13,9 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from examples import adasum_scaling
+from tests.programs import ROOT, python
 from tests.ranks import free_port, run_ranks
 
-ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 TORCHRUN = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
 # The variables for the rank, the size, and the number of ranks on this host or of hosts.
@@ -131,10 +130,9 @@ def test_the_horovod_style_example_learns(launcher, tmp_path):
     assert float(re.findall(r"on 2 ranks: test accuracy (\S+)", done.stdout)[1]) > 0.85
 
 
-def test_the_scaling_example_prints_a_table_and_draws_a_plot(tmp_path, capsys):
+def test_the_scaling_example_prints_a_table_and_draws_a_plot(tmp_path):
     options = f"--ranks 2 --rates 0.02 --seeds 1 --epochs 1 --plot {tmp_path / 'plot.png'}"
-    with mock.patch("sys.argv", ["adasum_scaling", *options.split()]):
-        adasum_scaling.main()
-    accuracies = re.findall(r"\| 0.02 \| \w+ \| (\S+) \|", capsys.readouterr().out)
+    table = python(ROOT / "examples/adasum_scaling.py", *options.split())
+    accuracies = re.findall(r"\| 0.02 \| \w+ \| (\S+) \|", table)
     assert len(accuracies) == 3 and min(map(float, accuracies)) > 60
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
