@@ -7,6 +7,7 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch cannot fork once autograd has seen a GPU
 os.environ["MPI4PY_MPIABI"] = "none"  # or every Trainer spends a second on starting MPI
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each program compiles our sources again
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")])
 )
