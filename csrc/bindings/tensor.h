@@ -26,7 +26,10 @@ struct Tensor {
   std::span<const std::int64_t> shape;
   std::span<const std::int64_t> strides;
 
-  bool on_cpu() const { return device.device_type == nanobind::device::cpu::value; }
+  bool on_cpu() const {
+    return device.device_type == nanobind::device::cpu::value ||
+           device.device_type == nanobind::device::cuda_host::value;  // pinned
+  }
   std::int64_t count() const {
     return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
   }

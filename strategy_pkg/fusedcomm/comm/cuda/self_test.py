@@ -9,6 +9,7 @@ from torch import Tensor
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.kernels import CONVERSIONS, FLOATS, NativeKernels, TorchKernels
 from fusedcomm.comm.cuda.shard import Shard
+from fusedcomm.comm.native import DTYPE_CODES
 
 _COUNTS = [20_003, 0, 1, 300]  # the first spans tiles, and leaves the others unaligned
 
@@ -34,6 +35,7 @@ def _choose(device: torch.device) -> tuple[TorchKernels, str]:
             ours = NativeKernels()
             with torch.inference_mode():
                 _check_convert(ours, device)
+                _check_bucket(ours, device)
                 _check_reduce(ours, device)
                 _check_adasum(ours, device)
             _chosen[device] = ours, ""
@@ -73,6 +75,16 @@ def _check_convert(ours: NativeKernels, device: torch.device) -> None:
             results.append((flat, flags))
         for got, want in zip(*results, strict=True):
             _require_same("pack", got, want)
+
+
+def _check_bucket(ours: NativeKernels, device: torch.device) -> None:
+    given = _noise(device, torch.float32, sum(_COUNTS))
+    flat, back = torch.zeros_like(given), torch.zeros_like(given)
+    bucket = ours.module.Bucket([*flat.split(_COUNTS)], DTYPE_CODES[torch.float32])
+    with system.queue(device) as queue:
+        bucket.pack(queue, [*given.split(_COUNTS)], 0.5, 0)
+        bucket.unpack(queue, [*back.split(_COUNTS)], 2.0)
+    _require_same("bucket", back, given)
 
 
 def _check_reduce(ours: NativeKernels, device: torch.device) -> None:
