@@ -1,5 +1,6 @@
 // Ranks as threads on one mapping, with random delays, for the sanitizers to watch.
 // Usage: stress [steps]. Values are integers, so each result has a formula.
+#include <array>
 #include <barrier>
 #include <cstdint>
 #include <cstdio>
@@ -53,7 +54,7 @@ class Values {
     return {reinterpret_cast<std::byte*>(data_),
             DType::kFloat32,
             {static_cast<std::int64_t>(count_)},
-            {static_cast<std::int64_t>(stride_)}};
+            std::array{static_cast<std::int64_t>(stride_)}};
   }
   Stream stream() const { return Stream({view()}); }
 
