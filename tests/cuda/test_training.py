@@ -87,7 +87,12 @@ def test_a_bucket_takes_one_launch_each_way_and_no_synchronisation():
 
         def count(owner, name):
             launch = getattr(owner, name)
-            setattr(owner, name, lambda *given: (launches.append(name), launch(*given))[1])
+
+            def counted(*given):
+                launches.extend((name, len(each)) for each in given if isinstance(each, list))
+                return launch(*given)
+
+            setattr(owner, name, counted)
 
         count(kernels, "convert"), count(kernels.Bucket, "pack"), count(kernels.Bucket, "unpack")
         if ON_GPU:
@@ -95,7 +100,7 @@ def test_a_bucket_takes_one_launch_each_way_and_no_synchronisation():
         step()
         return launches
 
-    assert on_link(NCCL, 1, body) == [["pack", "unpack"]]
+    assert on_link(NCCL, 1, body) == [[("pack", 6), ("unpack", 6)]]
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs real streams")
