@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedcomm._torch_private import premul_factor
 from fusedcomm.comm import Communicator, Op
-from fusedcomm.comm.cuda.streams import Marks, follow, mark
+from fusedcomm.comm.streams import Marks, follow, mark
 
 # A ReduceOp and its bare kind both hash to the kind's number, which is the fastest way to get it.
 OPS: dict[int, Op] = {

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from fusedcomm.comm import CommError, Handle
-from fusedcomm.comm.cuda.streams import Marks, follow
+from fusedcomm.comm.streams import Marks, follow
 from fusedcomm.comm.worker import Worker
 
 

@@ -125,6 +125,10 @@ class Communicator(ABC):
         """
         return torch.empty(numel, dtype=dtype, device=device)
 
+    def ordered_launches(self) -> int:
+        """How many calls so far must keep one order on all ranks, across all channels."""
+        return 0
+
     @abstractmethod
     def absent_ranks(self) -> list[int]:
         """The ranks for which the running collective is known to be waiting. Never blocks."""

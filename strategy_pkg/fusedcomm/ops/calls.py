@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedcomm.comm.cuda import streams
+from fusedcomm.comm import streams
 from fusedcomm.ops.compression import Compression, Compressor
 from fusedcomm.ops.convention import OURS, Convention
 from fusedcomm.ops.engine import Engine

@@ -8,8 +8,7 @@ fused transfers in the same order. The channel itself never sees a mismatch, whi
 import pickle
 from collections.abc import Hashable, Mapping, Sequence
 
-from fusedcomm.comm import Communicator
-from fusedcomm.comm.cuda import streams
+from fusedcomm.comm import Communicator, streams
 from fusedcomm.comm.gather import BytesGatherer
 from fusedcomm.ops.ledger import Announcement, Ledger, Verdict
 from fusedcomm.ops.movements import AllGather, AllToAll, Barrier, Broadcast

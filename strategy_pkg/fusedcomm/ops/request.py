@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from fusedcomm.comm import Communicator
-from fusedcomm.comm.cuda import streams, system
+from fusedcomm.comm import Communicator, streams
 from fusedcomm.comm.native import DTYPE_CODES
 
 # A tensor's dtype, shape and kind of device. A size that may differ between ranks is None.
@@ -36,7 +35,7 @@ class Request:
         self.collective, self.inputs, self.outputs = collective, inputs, outputs
         self.extent = extent  # what the peers need to know, and need not have in common
         # Another thread may run the transfer. These events follow the latest work on the tensors.
-        self.marks = streams.mark({tensor.device for tensor in inputs if system.holds(tensor)})
+        self.marks = streams.mark(streams.devices_of(inputs))
 
 
 class Collective:

@@ -19,9 +19,9 @@ from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.comm.cuda.link import Link, PinnedLink
 from fusedcomm.comm.cuda.nccl import NcclLink
 from fusedcomm.comm.cuda.self_test import give_up_kernels, kernel_problem, kernels_for
-from fusedcomm.comm.cuda.streams import OwnStreams
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.comm.places import this_place
+from fusedcomm.comm.streams import OwnStreams
 from fusedcomm.comm.worker import Worker
 
 VARIABLE = "FUSEDCOMM_CUDA_LINK"

@@ -20,6 +20,7 @@ from fusedcomm.comm.communicator import DONE, Communicator, Handle, Op, Tensors
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.collectives import REDUCIBLE
 from fusedcomm.comm.cuda.lane import Lane, Launch, Move
+from fusedcomm.comm.cuda.nccl import NcclLink
 from fusedcomm.comm.native import DTYPE_CODES
 
 # Makes a call on the host channel, given what to pass for each list of tensors, a label, and
@@ -155,6 +156,9 @@ class CudaCommunicator(Communicator):
             with self._lock:
                 self._open_lane(tensor.device)
         return tensor
+
+    def ordered_launches(self) -> int:
+        return NcclLink.launches
 
     def absent_ranks(self) -> list[int]:
         return self._host.absent_ranks()

@@ -20,8 +20,8 @@ from fusedcomm.comm.communicator import Communicator, Handle, Tensors
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.choice import choose_link
 from fusedcomm.comm.cuda.collectives import Collectives
-from fusedcomm.comm.cuda.streams import Marks, OwnStreams, follow, mark
 from fusedcomm.comm.network.task import Task
+from fusedcomm.comm.streams import Marks, OwnStreams, follow, mark
 from fusedcomm.comm.worker import Worker
 
 Move = Callable[[Collectives], None]

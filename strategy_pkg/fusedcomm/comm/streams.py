@@ -12,6 +12,11 @@ from fusedcomm.comm.cuda import system
 Marks = dict[torch.device, Any]  # an event for each device
 
 
+def devices_of(tensors: Iterable[Tensor]) -> set[torch.device]:
+    """Those that run work on streams, which the CPU does not."""
+    return {tensor.device for tensor in tensors if system.holds(tensor)}
+
+
 def mark(devices: Iterable[torch.device]) -> Marks:
     """Events that follow all that is on the current streams."""
     return {device: system.mark(device) for device in devices}
