@@ -193,6 +193,8 @@ def test_one_line_names_the_transport_and_the_kernels():
         ({"compression": "null"}, "compression", None),
         ({"fusion_threshold_mb": "64"}, "fusion_threshold_mb", 64),
         ({"bucket_cap_mb": 5, "find_unused_parameters": True}, "fusion_threshold_mb", 5),
+        ({"bucket_cap_mb": "5", "fusion_threshold_mb": 25.0}, "fusion_threshold_mb", 5),
+        ({"forward_sync_buffers": False, "batched_grad_copy": True}, "broadcast_buffers", False),
         ({"timeout": "90"}, "timeout", timedelta(seconds=90)),
         ({"timeout": "0:01:30"}, "timeout", timedelta(seconds=90)),
         ({"timeout": timedelta(hours=2)}, "timeout", timedelta(hours=2)),
@@ -212,6 +214,7 @@ def test_options_are_read_as_people_type_them(given, name, value):
         ({"timeout": 0}, "'timeout' must be a timedelta"),
         ({"ddp_comm_hook": print}, "cannot honour DDP's ddp_comm_hook"),
         ({"process_group_backend": "gloo"}, "cannot honour DDP's process_group_backend"),
+        ({"bucket_cap_mb": 5, "fusion_threshold_mb": 6}, "Pass only one"),
         ({"init_sync": False}, "cannot honour DDP's init_sync"),
     ],
 )

@@ -8,6 +8,32 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
+# These arguments only tell DDP how to go faster or what to put up with. The reducer needs none.
+_HINTS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "batched_grad_copy")
+_DDP_NAMES = {"bucket_cap_mb": "fusion_threshold_mb", "forward_sync_buffers": "broadcast_buffers"}
+
+_USE_COMPRESSION = "the reducer takes no hooks; to send halves, pass compression='fp16' or 'bf16'"
+# DDP's other arguments, with the value that asks for nothing, and why no other is possible.
+_REFUSED: dict[str, tuple[Any, str]] = {
+    "ddp_comm_hook": (None, _USE_COMPRESSION),
+    "ddp_comm_state": (None, _USE_COMPRESSION),
+    "ddp_comm_wrapper": (None, _USE_COMPRESSION),
+    "model_averaging_period": (None, "gradients are reduced on every step"),
+    "process_group_backend": ("fusedcomm", "the strategy brings its own backend"),
+    "process_group": (None, "the strategy trains on all ranks"),
+    "device_mesh": (None, "the strategy trains on all ranks"),
+    "device_ids": (None, "the Trainer's `devices` places the model"),
+    "output_device": (None, "outputs stay on the rank's device"),
+    "dim": (0, "each rank has one device, so batches are not scattered"),
+    "init_sync": (True, "ranks always start from rank 0's state"),
+    "mixed_precision": (None, "use the Trainer's `precision`"),
+    "check_reduction": (False, "torch itself no longer uses it"),
+    "delay_all_reduce_named_params": (None, "buckets follow the order of the parameters"),
+    "param_to_hook_all_reduce": (None, "buckets follow the order of the parameters"),
+    "skip_all_reduce_unused_params": (False, "buckets that no rank used are skipped anyway"),
+    "bucket_cap_mb_list": (None, "use fusion_threshold_mb"),
+}
+
 
 def _word(value: Any) -> str:
     return str(value).strip().lower()
@@ -90,22 +116,34 @@ class Options:
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
-        """None stands for an option's default."""
+        """Takes our options and DistributedDataParallel's arguments. None stands for a default."""
         readers = {option.name: option.metadata["read"] for option in fields(cls)}
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in given.items():
-            if name not in readers:
+            option = _DDP_NAMES.get(name, name)
+            if name in _REFUSED:
+                harmless, reason = _REFUSED[name]
+                if value is not None and _word(value) != _word(harmless):
+                    raise ValueError(f"fusedcomm cannot honour DDP's {name}={value!r}: {reason}.")
+            elif option not in readers and name not in _HINTS:
                 close = difflib.get_close_matches(name.lower(), readers, n=1)
                 hint = f" Did you mean {close[0]!r}?" if close else ""
                 raise ValueError(
                     f"fusedcomm has no option {name!r}.{hint} "
                     f"The options are: {', '.join(readers)}."
                 )
-            try:
-                if value is not None:
-                    values[name] = readers[name](value)
-            except ValueError as error:
-                raise ValueError(
-                    f"fusedcomm's option {name!r} must be {error}, not {value!r}."
-                ) from None
-        return cls(**values)
+            elif value is not None:
+                try:
+                    values[name] = readers.get(option, _flag)(value)
+                except ValueError as error:
+                    raise ValueError(
+                        f"fusedcomm's option {name!r} must be {error}, not {value!r}."
+                    ) from None
+        for theirs, ours in _DDP_NAMES.items():
+            if theirs in values:
+                # A config lists every option, so ours at its default is no contradiction.
+                default = getattr(cls, ours)
+                if values.get(ours, default) not in (default, values[theirs]):
+                    raise ValueError(f"{theirs} is DDP's name for {ours}. Pass only one.")
+                values[ours] = values[theirs]
+        return cls(**{name: value for name, value in values.items() if name in readers})
