@@ -20,8 +20,8 @@ from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.comm.cuda.self_test import kernel_problem
 from fusedcomm.comm.cuda.shard import Shard
 from fusedcomm.options import Options
+from fusedcomm.training.buckets import Bucket
 from fusedcomm.training.data_parallel import DataParallel
-from fusedcomm.training.device_bucket import DeviceBucket
 
 Row = tuple[str, float, float]  # what is compared, the ratio, and its target
 _TURNS = 9
@@ -33,7 +33,7 @@ def kernel_rows(device: torch.device, counts: list[int], turn_seconds: float) ->
     gradients = [torch.randn_like(parameter) for parameter in parameters]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
-    bucket, kernels = DeviceBucket(parameters, None), NativeKernels()
+    bucket, kernels = Bucket(parameters, None, prescale=0.5), NativeKernels()
     shard = Shard(counts, 0, 1, device)
     rows, result = torch.randn(2, shard.columns, device=device), bucket.flat[: shard.columns]
     sums = torch.stack([kernels.measure(shard, rows, 2, 1)] * 2)
@@ -44,7 +44,7 @@ def kernel_rows(device: torch.device, counts: list[int], turn_seconds: float) ->
 
     def pack() -> None:
         for position, gradient in enumerate(gradients):
-            bucket.pack(position, gradient, 0.5)
+            bucket.pack(position, gradient)
         bucket.seal()
 
     def with_torch() -> None:

@@ -46,6 +46,32 @@ def times_written(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def split_step(
+    optimizer: torch.optim.Optimizer,
+) -> tuple[Callable[..., Any], Callable[[Callable[..., Any]], Callable[..., Any]]]:
+    """`optimizer.step` without its hooks, as a function of the optimizer, and what adds them.
+
+    A step that anyone but torch has wrapped cannot be taken apart, and keeps its hooks.
+    """
+    of_class: Any = type(optimizer).step
+    own = vars(optimizer).get("step")
+    add_hooks = torch.optim.Optimizer.profile_hook_step
+    by_scheduler = getattr(own, "_wrapped_by_lr_sched", False)
+    torchs_own = getattr(of_class, "__code__", None) is add_hooks(print).__code__ and (
+        own is None or (by_scheduler and getattr(own, "__wrapped__", None) is of_class)
+    )
+    if not torchs_own:
+        whole = of_class if own is None else lambda _, *args, **kwargs: own(*args, **kwargs)
+        return whole, lambda step: step
+
+    def bare(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if by_scheduler:
+            optimizer._opt_called = True
+        return of_class.__wrapped__(optimizer, *args, **kwargs)
+
+    return bare, add_hooks
+
+
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 

@@ -40,7 +40,7 @@ from fusedcomm.ops.reductions import Product as Product
 from fusedcomm.ops.reductions import ReduceOp as ReduceOp
 from fusedcomm.ops.reductions import Sum as Sum
 from fusedcomm.ops.reductions import op_name
-from fusedcomm.ops.sparse import SparseHandle, start_sparse_allreduce
+from fusedcomm.ops.sparse import PendingSparse, start_sparse_allreduce
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,7 +103,7 @@ DistributedOptimizer = functools.partial(training.DistributedOptimizer, conventi
 
 def sparse_allreduce_async(
     tensor: Tensor, name: str, op: ReduceOp, process_set: ProcessSet = global_process_set
-) -> SparseHandle:
+) -> PendingSparse:
     engine = process_sets.team_of(process_set).engine
     return start_sparse_allreduce(engine, tensor, name, op_name(op), _HOROVOD)
 

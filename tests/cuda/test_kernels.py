@@ -9,7 +9,7 @@ import torch
 
 from fusedcomm._core import DTYPES
 from fusedcomm.comm.cuda.kernels import NativeKernels
-from fusedcomm.training.device_bucket import DeviceBucket
+from fusedcomm.training.buckets import Bucket
 from tests.cuda.machine import BUILD, ON_GPU, ROOT, take_device
 from tests.ranks import run_ranks
 
@@ -68,11 +68,11 @@ def test_a_bucket_takes_gradients_that_do_not_lie_like_their_parameters():
         device = take_device()
         values = torch.arange(12.0, device=device).view(3, 4)
         parameters = [torch.empty_like(values) for _ in range(3)]
-        bucket = DeviceBucket(parameters, "fp16")
+        bucket = Bucket(parameters, "fp16", prescale=0.5)
         transposed, lazily_negated = values.t().contiguous().t(), torch._neg_view(-values)
         for odd in values.clone(), transposed, lazily_negated, values.double():
             for position, gradient in enumerate([values, None, odd]):
-                bucket.pack(position, gradient, 0.5)
+                bucket.pack(position, gradient)
             bucket.seal()
             for view, want in zip(bucket.views, [values / 2, 0 * values, values / 2], strict=True):
                 assert torch.equal(view, want.half())

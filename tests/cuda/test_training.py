@@ -15,7 +15,7 @@ from fusedcomm import FusedCommStrategy
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.options import Options
-from fusedcomm.training.reducer import Reducer
+from fusedcomm.training.data_parallel import DataParallel
 from tests.cuda.machine import ON_GPU, cards_for, take_device
 from tests.cuda.test_links import IPC, NCCL, on_link
 from tests.models import QUIET, Net, assert_replicas_match, fit, fit_alone, launch, samples
@@ -69,7 +69,7 @@ def test_a_mixed_precision_fit_resumes_exactly(link, tmp_path):
 
 def reduced(device, **options):
     model = Net().to(device)
-    reducer = Reducer(world_communicator(), model, Options(**options))
+    reducer = DataParallel(world_communicator(), model, Options(**options)).reducer
 
     def step(spoil=lambda loss: loss):
         model.zero_grad()

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from fusedcomm.api.forms import derive
-from fusedcomm.ops.calls import Handle
+from fusedcomm.ops.pending import PendingOp
 
 _Single = Callable[..., Tensor]
 _Grouped = Callable[..., list[Tensor]]
-_Async = Callable[..., Handle]
+_Async = Callable[..., PendingOp]
 
 allreduce: _Single = derive("allreduce")
 allreduce_: _Single = derive("allreduce_")

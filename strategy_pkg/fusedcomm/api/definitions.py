@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fusedcomm.api.process_sets import ProcessSet, global_process_set, team_of
-from fusedcomm.ops.calls import Call
+from fusedcomm.comm.memory import HOST
 from fusedcomm.ops.compression import Compression, Compressor
 from fusedcomm.ops.convention import Convention
 from fusedcomm.ops.movements import AllGather, AllToAll, Broadcast, gathered_rows
+from fusedcomm.ops.pending import NamedOp
 from fusedcomm.ops.reductions import AllReduce, Average, ReduceOp, ReduceScatter, Sum, op_name
 
 
@@ -25,7 +26,7 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
-) -> Call:
+) -> NamedOp:
     """Combines the ranks' tensors with `op`, which is Average unless `average` is False."""
     if average is not None:
         if op is not None:
@@ -35,14 +36,14 @@ def allreduce(
         op = Average if average else Sum
     word = "average" if op is None else op_name(op)
     collective = AllReduce(word, float(prescale_factor), float(postscale_factor))
-    return Call(team_of(process_set).engine, collective, name, compression)
+    return NamedOp(team_of(process_set).engine, collective, name, compression)
 
 
 def allgather(
     convention: Convention, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> Call:
+) -> NamedOp:
     """Joins the ranks' tensors along the first dimension, in which alone they may differ."""
-    return Call(team_of(process_set).engine, AllGather(), name)
+    return NamedOp(team_of(process_set).engine, AllGather(), name)
 
 
 def broadcast(
@@ -50,9 +51,9 @@ def broadcast(
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Call:
+) -> NamedOp:
     """Gives every rank the values of `root_rank`, which counts in the job and not in the set."""
-    return Call(team_of(process_set).engine, Broadcast(operator.index(root_rank)), name)
+    return NamedOp(team_of(process_set).engine, Broadcast(operator.index(root_rank)), name)
 
 
 def alltoall(
@@ -60,7 +61,7 @@ def alltoall(
     splits: Tensor | Sequence[int] | None = None,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
-) -> Call:
+) -> NamedOp:
     """Sends `splits[r]` rows to rank r, or an equal share, and joins the rows that arrive.
 
     With `splits`, the result is a pair whose second item counts the rows from each rank.
@@ -69,9 +70,9 @@ def alltoall(
 
     def with_counts(outputs: list[Tensor], extents: Sequence[Any]) -> tuple[Tensor, Tensor]:
         counts = gathered_rows(extents, engine.channel.rank)
-        return outputs[0], torch.tensor(counts, dtype=torch.int32, device="cpu")
+        return outputs[0], torch.tensor(counts, dtype=torch.int32, device=HOST)
 
-    return Call(engine, AllToAll(splits), name, present=None if splits is None else with_counts)
+    return NamedOp(engine, AllToAll(splits), name, present=None if splits is None else with_counts)
 
 
 def reducescatter(
@@ -82,7 +83,7 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Call:
+) -> NamedOp:
     """Sums or averages the ranks' tensors, and gives each rank its share of the rows."""
     collective = ReduceScatter(op_name(op), float(prescale_factor), float(postscale_factor))
-    return Call(team_of(process_set).engine, collective, name, compression)
+    return NamedOp(team_of(process_set).engine, collective, name, compression)

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from fusedcomm.api import definitions
-from fusedcomm.ops.calls import Handle
 from fusedcomm.ops.compression import Compression
 from fusedcomm.ops.convention import OURS, Convention
+from fusedcomm.ops.pending import PendingOp
 
 
 def derive(name: str, convention: Convention = OURS) -> Callable[..., Any]:
@@ -38,7 +38,7 @@ def derive(name: str, convention: Convention = OURS) -> Callable[..., Any]:
             rest = (*rest[:gap], kwargs.pop("compression", Compression.none), *rest[gap:])
         if grouped and (isinstance(given, Tensor) or not (given := list(given))):
             raise ValueError(f"{name} takes a list of at least one tensor.")
-        handle = Handle(
+        handle = PendingOp(
             define(convention, *rest, **kwargs),
             given if grouped else [given],
             convention,

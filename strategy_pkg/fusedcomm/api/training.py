@@ -15,8 +15,8 @@ from fusedcomm.ops.compression import Compression, Compressor
 from fusedcomm.ops.convention import OURS, Convention
 from fusedcomm.ops.reductions import Adasum, Average, ReduceOp, Sum, op_name
 from fusedcomm.training import sync_batchnorm
-from fusedcomm.training.exchange import Exchange, Settings, UpdateExchange
-from fusedcomm.training.gradient_exchange import GradientExchange
+from fusedcomm.training.exchange import Exchange, GradientExchange, UpdateExchange
+from fusedcomm.training.named_route import NamedRoute
 from fusedcomm.training.optimizer import Distributed, distribute
 
 
@@ -57,20 +57,17 @@ def DistributedOptimizer(
         raise ValueError("gradient_predivide_factor must be positive, and needs op=Average.")
     if num_groups:
         warnings.warn("num_groups= is deprecated; pass groups=.", DeprecationWarning, stacklevel=2)
-    settings = Settings(
-        op_name(op),
-        _names(optimizer, named_parameters),
-        compression,
-        backward_passes_per_step,
-        gradient_predivide_factor,
-        _groups(num_groups if groups is None else groups),
-        sparse_as_dense,
-        convention,
-    )
-    exchange = Exchange(settings)
+    names = _names(optimizer, named_parameters)
+    buckets = _groups(num_groups if groups is None else groups)
+    exchange = Exchange(optimizer, convention)
     if process_set.included() is not False:
-        kind = UpdateExchange if op == Adasum else GradientExchange
-        exchange = kind(settings, team_of(process_set), optimizer)
+        team, predivide = team_of(process_set), gradient_predivide_factor
+        route = NamedRoute(team, op_name(op), compression, predivide, buckets, convention)
+        if op == Adasum:
+            exchange = UpdateExchange(optimizer, convention, route)
+        else:
+            exchange = GradientExchange(optimizer, convention, route, names, sparse_as_dense)
+    exchange.backward_passes_per_step = backward_passes_per_step
     return distribute(optimizer, exchange)
 
 

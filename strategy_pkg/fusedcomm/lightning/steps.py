@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from fusedcomm.training.adasum import agree_on_overflow, trainable_parameters
+from fusedcomm.training.adasum import agree_on_overflow
 from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.step import trainable_parameters
 
 
 class Steps:

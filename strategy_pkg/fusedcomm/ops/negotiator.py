@@ -81,7 +81,7 @@ class Negotiator:
                 ended.append(request)
             if request is not None and error is None:
                 request.name, request.extents = name, extents
-                # A CPU tensor among CUDA tensors would take them all through host memory.
+                # One tensor on the host would take those on a device through host memory too.
                 key = request.collective.fusion_key(request), bool(request.marks)
                 fused.setdefault(key, []).append(request)
         for requests in fused.values():

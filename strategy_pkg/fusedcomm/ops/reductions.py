@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedcomm.comm import Communicator, Op
 from fusedcomm.comm.adasum import ADASUM_DTYPES
+from fusedcomm.comm.memory import HOST
 from fusedcomm.ops.request import DTYPE_NAMES, Collective, Description, Request
 
 # From here on, copying an input to its output costs more than a second collective.
@@ -104,7 +105,7 @@ class AllReduce(Reduction):
             sum(tensor.nbytes for tensor in tensors) >= _LEAST_UNCOPIED_BYTES
             and self.op != "adasum"
             and self.prescale_factor == 1
-            and all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors)
+            and all(tensor.device == HOST and tensor.is_contiguous() for tensor in tensors)
         )
 
 

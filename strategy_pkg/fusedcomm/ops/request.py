@@ -65,4 +65,4 @@ class Collective:
 
     def describe(self, tensor: Tensor) -> Description:
         shape = (None, *tensor.shape[1:]) if self.rows_may_differ else tuple(tensor.shape)
-        return DTYPE_NAMES[tensor.dtype], shape, "cpu" if tensor.is_cpu else tensor.device.type
+        return DTYPE_NAMES[tensor.dtype], shape, tensor.device.type

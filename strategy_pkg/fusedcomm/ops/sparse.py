@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from fusedcomm.comm import Op
-from fusedcomm.ops.calls import Call, Handle
 from fusedcomm.ops.convention import Convention
 from fusedcomm.ops.engine import Engine
 from fusedcomm.ops.movements import AllGather
+from fusedcomm.ops.pending import NamedOp, PendingOp
 
 
-class SparseHandle(Handle):
+class PendingSparse(PendingOp):
     """Calling it is the same as synchronizing it."""
 
     def __call__(self) -> Any:
@@ -22,7 +22,7 @@ class SparseHandle(Handle):
 
 def start_sparse_allreduce(
     engine: Engine, tensor: Tensor, name: str | None, op: Op, convention: Convention
-) -> SparseHandle:
+) -> PendingSparse:
     channel = engine.channel
     if not (isinstance(tensor, Tensor) and tensor.is_sparse) or op not in ("sum", "average"):
         raise ValueError(
@@ -37,5 +37,5 @@ def start_sparse_allreduce(
         return total.coalesce()
 
     shape, tensor = tensor.shape, tensor.coalesce()
-    call = Call(engine, AllGather(f"the {op} of sparse {list(shape)}"), name, present=assemble)
-    return SparseHandle(call, [tensor.indices().t(), tensor.values()], convention)
+    call = NamedOp(engine, AllGather(f"the {op} of sparse {list(shape)}"), name, present=assemble)
+    return PendingSparse(call, [tensor.indices().t(), tensor.values()], convention)

@@ -14,20 +14,20 @@ from torch.optim import Optimizer
 
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.convert import convert
+from fusedcomm.comm.memory import HOST
 from fusedcomm.training.buckets import Bucket, plan_buckets
+from fusedcomm.training.routes import Route
+from fusedcomm.training.step import Closure, Kind, Update, trainable_parameters
 
 
-def trainable_parameters(optimizer: Optimizer) -> list[Tensor]:
-    listed = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [parameter for parameter in dict.fromkeys(listed) if parameter.requires_grad]
-
-
-class AdasumStep:
+class AdasumStep(Kind):
     """Makes every `optimizer.step()` a collective that leaves all ranks with the same weights.
 
     They must have the same weights before it. `combine`, if given, takes the place of the ordered
     Adasum allreduce of the updates on `comm`.
     """
+
+    around_hooks = True  # so that what a hook does to the weights is part of the update
 
     def __init__(
         self,
@@ -37,40 +37,30 @@ class AdasumStep:
         combine: Callable[[Sequence[Tensor]], object] | None = None,
     ) -> None:
         self._comm, self._compression, self._combine = comm, compression, combine
-        self._kinds: list[tuple[Any, ...]] = []
+        self._forms: list[tuple[Any, ...]] = []
         self._starts: dict[Tensor, Tensor] = {}
         self._buckets: list[Bucket] = []
-        self._begun = False
-        self._hooks = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
+        self.attach(optimizer)
 
-    def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._kinds, self._starts, self._buckets = [], {}, []
+    def run(self, optimizer: Optimizer, update: Update, closure: Closure) -> Any:
+        if self._comm.size == 1:
+            return update(closure)
+        self._remember(trainable_parameters(optimizer))
+        loss = update(closure)
+        self._combine_updates()
+        return loss
 
     @torch.no_grad()
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        # The hooks nest if `step` calls a base class's. Then each end of a step combines what has
-        # changed since the last.
-        if self._comm.size == 1 or self._begun:
-            return
-        parameters = trainable_parameters(optimizer)
-        kinds = [(id(p), p.shape, p.dtype, p.device) for p in parameters]
-        if kinds != self._kinds:
+    def _remember(self, parameters: list[Tensor]) -> None:
+        forms = [(id(p), p.shape, p.dtype, p.device) for p in parameters]
+        if forms != self._forms:
             self._lay_out(parameters)
-            self._kinds = kinds
+            self._forms = forms
         for parameter, start in self._starts.items():
             start.copy_(parameter)
-        self._begun = True
 
     @torch.no_grad()
-    def _after_step(self, *_: Any) -> None:
-        if self._comm.size == 1:
-            return
-        self._begun = False
+    def _combine_updates(self) -> None:
         pairs = [
             pair
             for bucket in self._buckets
@@ -100,7 +90,7 @@ class AdasumStep:
         self._buckets = [Bucket([parameters[i] for i in part], self._compression) for part in plan]
 
 
-def overflowed(optimizer: Optimizer) -> bool:
+def _overflowed(optimizer: Optimizer) -> bool:
     """Whether any of this rank's gradients is NaN or infinite."""
     gradients = (p.grad for p in trainable_parameters(optimizer) if p.grad is not None)
     dense = (g.coalesce().values() if g.is_sparse else g for g in gradients)
@@ -113,7 +103,7 @@ def overflowed(optimizer: Optimizer) -> bool:
 
 
 @torch.no_grad()
-def spoil_gradients(optimizer: Optimizer) -> None:
+def _spoil_gradients(optimizer: Optimizer) -> None:
     """Makes a GradScaler find an overflow, so that it skips the step and lowers its scale."""
     parameters = [p for p in trainable_parameters(optimizer) if p.numel()]
     if parameters:
@@ -121,10 +111,10 @@ def spoil_gradients(optimizer: Optimizer) -> None:
         parameter.grad = torch.full_like(parameter, math.inf)
 
 
-def agree_on_overflow(comm: Communicator, optimizer: Optimizer) -> None:
+def agree_on_overflow(comm: Communicator | Route, optimizer: Optimizer) -> None:
     """A blocking collective, before a GradScaler unscales. If any rank overflowed, all skip."""
-    mine = overflowed(optimizer)
-    anyone = torch.tensor(mine, device="cpu")
+    mine = _overflowed(optimizer)
+    anyone = torch.tensor(mine, device=HOST)
     comm.allreduce([anyone], "max", "the overflow check")
     if anyone and not mine:
-        spoil_gradients(optimizer)
+        _spoil_gradients(optimizer)

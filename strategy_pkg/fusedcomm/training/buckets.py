@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedcomm._torch_private import storage_users
 from fusedcomm.comm import Communicator
-from fusedcomm.comm.convert import convert
+from fusedcomm.comm.packer import new_packer
 
 _COMPRESSED = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _ALIGNMENT = 16  # elements; keeps every gradient on a vector boundary
@@ -47,8 +47,13 @@ class Bucket:
     or the user can see it. `views` lasts until the next `claim` or `relocate`.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], compression: str | None) -> None:
-        self.parameters = parameters
+    number = 0  # in its layout, which also gives the parameters' names
+    names: Sequence[str] = ()
+
+    def __init__(
+        self, parameters: Sequence[Tensor], compression: str | None, prescale: float = 1.0
+    ) -> None:
+        self.parameters, self.prescale, self.packer = parameters, prescale, new_packer(parameters)
         first = parameters[0]
         wide = first.dtype in (torch.float32, torch.float64)
         self._dtype = _COMPRESSED[compression] if compression and wide else first.dtype
@@ -60,6 +65,10 @@ class Bucket:
         self.layout_digest = zlib.crc32(repr((shapes, self._strides)).encode())
         self._use_private_buffer()
 
+    @property
+    def label(self) -> str:
+        return f"gradient bucket {self.number}, layout {self.layout_digest:08x}"
+
     def claim(self) -> None:
         """Call before the first `pack` of a reduction."""
         if storage_users(self._storage) > self._own_users:
@@ -70,19 +79,17 @@ class Bucket:
         """A blocking collective, between reductions. Moves to the channel's fastest memory."""
         device = self.flat.device
         del self.flat, self.views, self._storage
+        self.packer.use(())
         self._use(comm.allocate(self._numel, self._dtype, device).zero_())
         self.relocated = True
 
-    def pack(self, position: int, gradient: Tensor | None, scale: float = 1.0) -> bool:
-        """None counts as zero. Returns False if the packed values are known not to be finite."""
-        if gradient is None:
-            self.views[position].zero_()
-            return True
-        return convert(self.views[position], gradient, scale)
+    def pack(self, position: int, gradient: Tensor | None) -> None:
+        """None counts as zero."""
+        self.packer.pack(position, gradient, self.prescale)
 
-    def seal(self) -> Tensor:
-        """Call after the last `pack` of a reduction. Returns the buffer to reduce."""
-        return self.flat
+    def seal(self) -> None:
+        """Call after the last `pack` of a reduction."""
+        self.packer.seal()
 
     def unpack(self, positions: Sequence[int], scale: float = 1.0) -> None:
         if self._lends and self.relocated and scale == 1:
@@ -95,12 +102,7 @@ class Bucket:
             if (gradient := parameter.grad) is None:
                 gradient = parameter.grad = torch.empty_like(parameter)
             gradients[position] = gradient
-        self._copy_out(gradients, scale)
-
-    def _copy_out(self, gradients: list[Tensor | None], scale: float) -> None:
-        for gradient, view in zip(gradients, self.views, strict=True):
-            if gradient is not None:
-                convert(gradient, view, scale)
+        self.packer.unpack(gradients, scale)
 
     def _use_private_buffer(self) -> None:
         device = self.parameters[0].device
@@ -115,16 +117,6 @@ class Bucket:
                 self.parameters, self._strides, self._offsets, strict=True
             )
         ]
+        self.packer.use(self.views)
         self._storage = flat.untyped_storage()
         self._own_users = storage_users(self._storage)
-
-
-def unpack_places(
-    buckets: Sequence[Bucket], places: Iterable[tuple[int, int]], scale: float
-) -> None:
-    """A place is a bucket's number and a position in it. Each bucket is unpacked once."""
-    positions: list[list[int]] = [[] for _ in buckets]
-    for number, position in places:
-        positions[number].append(position)
-    for bucket, wanted in zip(buckets, positions, strict=True):
-        bucket.unpack(wanted, scale)

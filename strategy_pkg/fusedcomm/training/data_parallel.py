@@ -17,8 +17,10 @@ from fusedcomm.training.replica import (
     replicated_parameters,
     sparse_parameters,
 )
+from fusedcomm.training.routes import Route
 from fusedcomm.training.sharding import ShardedStep
 from fusedcomm.training.state import broadcast_optimizer
+from fusedcomm.training.step import Kind
 
 
 class DataParallel:
@@ -30,24 +32,26 @@ class DataParallel:
     def __init__(self, comm: Communicator, module: nn.Module, options: Options) -> None:
         self.comm, self.module, self._options = comm, module, options
         self._known: dict[Tensor, object] = {}
-        self._adasum: dict[Optimizer, AdasumStep] = {}
+        self._kinds: list[Kind] = []  # of step, which end with this object
         self.reducer: Reducer | None = None
+        if options.op != "adasum":
+            self.reducer = Reducer(Route(comm, comm.new_channel(), options))
         self.follow_module()
         self._buffers.broadcast(comm)
         self._buffers_stale = False
-        if options.op != "adasum":
-            self.reducer = Reducer(comm, module, options)
 
     def follow_module(self) -> None:
         """Takes in parameters that were added, replaced, cast or moved since the last call."""
         self._buffers = Buffers(self.module)
-        parameters = replicated_parameters(self.module).values()
-        present: dict[Tensor, object] = {p: (p.dtype, p.device, p.shape) for p in parameters}
+        named = replicated_parameters(self.module)
+        present: dict[Tensor, object] = {p: (p.dtype, p.device, p.shape) for p in named.values()}
         changed = [p for p, form in present.items() if self._known.get(p) != form]
         if changed:
             self.comm.broadcast(changed, 0, "the module's parameters")
-        if self.reducer is not None and (changed or len(present) != len(self._known)):
-            self.reducer.track(self.module)
+        if self.reducer is not None and (
+            changed or not present or len(present) != len(self._known)
+        ):
+            self.reducer.track(named, sparse_parameters(self.module), type(self.module).__name__)
         self._known = present
 
     def holds(self, parameter: Tensor) -> bool:
@@ -59,10 +63,8 @@ class DataParallel:
             broadcast_optimizer(self.comm, optimizer)
             if self._options.shard_optimizer and ShardedStep.of(optimizer) is None:
                 ShardedStep(self.comm, optimizer, self.holds, sparse_parameters(self.module))
-            if self._options.op == "adasum" and optimizer not in self._adasum:
-                self._adasum[optimizer] = AdasumStep(
-                    self.comm, optimizer, self._options.compression
-                )
+            if self._options.op == "adasum" and AdasumStep.of(optimizer) is None:
+                self._kinds.append(AdasumStep(self.comm, optimizer, self._options.compression))
 
     def before_forward(self, reduces: bool) -> None:
         """As in DDP, rank 0's buffers win at the first forward pass after one that reduced."""
@@ -70,7 +72,7 @@ class DataParallel:
             self._buffers.broadcast(self.comm)
         self._buffers_stale = reduces
         if self.reducer is not None:
-            self.reducer.order.pass_over()
+            self.reducer.route.order.skip()
 
     def reducing(self, active: bool) -> AbstractContextManager[None]:
         return nullcontext() if self.reducer is None else self.reducer.reducing(active)
@@ -92,5 +94,6 @@ class DataParallel:
     def close(self) -> None:
         if self.reducer is not None:
             self.reducer.close()
-        while self._adasum:
-            self._adasum.popitem()[1].close()
+            self.reducer.route.channel.close()
+        while self._kinds:
+            self._kinds.pop().close()

@@ -1,34 +1,28 @@
 """Combines the ranks' gradients during backward.
 
-A hook packs each gradient into its bucket, and full buckets start reducing in the background, on a
-channel of their own. Hooks never wait. When backward ends, the ranks exchange one byte of flags for
-each parameter. From those all ranks see the same picture of what is left to do: buckets that lacked
-a gradient here, and loose gradients, which are those that no bucket carried in their final form.
+A hook packs each gradient into its bucket, and the route starts reducing full buckets in the
+background. Hooks never wait. When backward ends, the ranks exchange one byte of flags for each
+parameter. From those all ranks see the same picture of what is left to do: buckets that lacked a
+gradient here, and loose gradients, which are those that no bucket carried in their final form.
 Only then does `.grad` change, so the local gradients can be reduced again until the very end.
-
-The flags travel on the ranks' common channel, in order with the user's own collectives. A rank that
-has strayed into another call therefore causes an error that names both calls, and not a hang.
 """
 
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from fusedcomm._torch_private import after_outermost_backward, current_backward_id
-from fusedcomm.comm import CommError, Communicator, Op, name_ranks
+from fusedcomm.comm import CommError, name_ranks
 from fusedcomm.comm.gather import allgather_object, as_tensor
-from fusedcomm.options import Options
-from fusedcomm.training.launch_order import LaunchOrder
 from fusedcomm.training.layout import Layout
-from fusedcomm.training.loose import reduce_loose
-from fusedcomm.training.replica import replicated_parameters, sparse_parameters
+from fusedcomm.training.loose import Loose, reduce_loose
+from fusedcomm.training.routes import Route
 
 # A parameter's flags. The exchange ORs them over the ranks.
 USED = 1  # it has a gradient that is not yet reduced
@@ -37,7 +31,7 @@ SPARSE = 4
 NOT_FINITE = 8
 TRAINS = 16  # it requires a gradient on a rank that ran backward
 FROZEN = 32  # it does not
-LAUNCHED = 64  # on a bucket's first parameter: the bucket has started reducing
+STARTED = 64  # on a bucket's first parameter: the bucket has started reducing
 MISPLACED = 128  # on a bucket's first parameter: the bucket is not in the fastest memory
 
 _KEPT_LAYOUTS = 4  # enough for optimizers that take turns; gradual unfreezing never looks back
@@ -46,36 +40,39 @@ _KEPT_LAYOUTS = 4  # enough for optimizers that take turns; gradual unfreezing n
 class Reducer:
     """Reduces each backward pass that runs inside `reducing(True)`.
 
-    Other passes only accumulate, and are included in the next reduction. The constructor, `settle`
-    and a reducing backward pass are collectives.
+    Other passes only accumulate, and are included in the next reduction. `settle` and a reducing
+    backward pass are collectives. With `is_final`, that function says whether a parameter's new
+    gradient is the one to send, and only `settle` ends a reduction.
     """
 
-    def __init__(self, comm: Communicator, module: nn.Module, options: Options) -> None:
-        self._comm, self._options = comm, options
-        self._op = cast(Op, options.op)
-        self._channel = comm.new_channel()
+    def __init__(self, route: Route, is_final: Callable[[Tensor], bool] | None = None) -> None:
+        self.route, self._comm, self._is_final = route, route.comm, is_final
+        self._sums_once = route.op == "sum" and not route.sums_again
         self._hooks: list[RemovableHandle] = []
+        self._indices: dict[Tensor, int] = {}
         self._backward_id = -1
-        self.order = LaunchOrder()
         self.active = False
         self.warn_if_not_finite = True
         self.reductions = 0  # how many times the flags have been exchanged
         self.contributors = 0  # in the latest of them
-        self.track(module)
 
-    def track(self, module: nn.Module) -> None:
-        """Starts afresh on the module's present parameters."""
+    def track(
+        self, named: Mapping[str, Tensor], unbucketed: Container[Tensor], owner: str = ""
+    ) -> None:
+        """Between backward passes: these are the parameters from now on."""
         self._remove_hooks()
-        named = replicated_parameters(module)
         self._names, self._parameters = list(named), list(named.values())
+        known, self._indices = self._indices, {p: i for i, p in enumerate(self._parameters)}
         # One backward pass may end in several modules' reducers, which must not be confused.
         digest = zlib.crc32(repr(self._names).encode())
-        self._label = f"the end of backward for {type(module).__name__} {digest:08x}"
-        self._unbucketed = sparse_parameters(module)
+        self._label = f"the end of backward for {owner} {digest:08x}"
+        self._unbucketed = unbucketed
         self._layouts: dict[bytes, Layout] = {}
         self._incoming: dict[int, Tensor] = {}
         self._reset()
         for index, parameter in enumerate(self._parameters):
+            if self._is_final and parameter not in known and parameter.grad is not None:
+                self._flags[index] = USED
             if parameter.is_floating_point() or parameter.is_complex():
                 self._add_hooks(index, parameter)
 
@@ -97,6 +94,10 @@ class Reducer:
             self._backward_id = current_backward_id()
             after_outermost_backward(self._on_backward_end)
 
+    def begin(self) -> Layout:
+        """Begins a reduction of the parameters that now train, unless one has begun."""
+        return self._layout or self._begin(bytes(p.requires_grad for p in self._parameters))
+
     def settle(self) -> int:
         """Joins one reduction without a backward pass. Returns how many ranks contributed."""
         with torch.no_grad():
@@ -105,11 +106,11 @@ class Reducer:
 
     def mark_unreduced(self) -> None:
         """Says that the present gradients were not made by backward, and are yet to be reduced."""
-        self._flags[:] = bytes(USED * (p.grad is not None) for p in self._parameters)
+        for index, parameter in enumerate(self._parameters):
+            self._flags[index] |= USED * (parameter.grad is not None)
 
     def close(self) -> None:
         self._remove_hooks()
-        self._channel.close()
         self._layouts.clear()
 
     def _reset(self) -> None:
@@ -118,15 +119,14 @@ class Reducer:
         self._trainable = b""
         self._backward_id = -1
         self._contributes = False
-        self.order.pass_over()
+        self.route.order.skip()
 
     def _add_hooks(self, index: int, parameter: Tensor) -> None:
         # A frozen parameter may train later, but takes a hook only while it requires a gradient.
         trains = parameter.requires_grad
         parameter.requires_grad_(True)
-        on_gradient = partial(self._on_gradient, index)
-        self._hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
-        if self._op == "sum" and self._comm.rank != 0:
+        self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+        if self._sums_once and self._comm.rank != 0:
             self._hooks.append(parameter.register_hook(partial(self._on_incoming, index)))
         parameter.requires_grad_(trains)
 
@@ -139,26 +139,23 @@ class Reducer:
         if not self._flags[index] and self._parameters[index].grad is not None:
             self._incoming[index] = gradient
 
-    def _on_gradient(self, index: int, parameter: Tensor) -> None:
+    def _on_gradient(self, parameter: Tensor) -> None:
         gradient = parameter.grad
         if gradient is None:  # a custom Function may give none
+            return
+        final = self.active if self._is_final is None else self._is_final(parameter)
+        if (index := self._indices.get(parameter)) is None:
             return
         if index in self._incoming:
             gradient.detach().copy_(self._incoming.pop(index))
         self._flags[index] |= USED
-        if self.active:
+        if self._layout is not None and index in self._layout.packed:
+            self._flags[index] |= LOOSE
+        elif final:
             self.join_backward()
-            if self._layout is None:
-                self._begin(bytes(p.requires_grad for p in self._parameters))
-        if self._layout is not None:
-            if index in self._layout.packed or not self.active:
-                self._flags[index] |= LOOSE
-            else:
-                self._pack(self._layout, index, gradient)
-                if self._layout.has_full_bucket():
-                    self.order.in_backward()
-                    self._layout.launch_full_buckets(self._channel, self._op)
-                    self.order.pass_over()
+            layout = self.begin()
+            self._pack(layout, index, gradient)
+            layout.start_full_buckets()
 
     def _on_backward_end(self) -> None:
         if self._backward_id != -1:  # each nested pass queues this again
@@ -172,12 +169,12 @@ class Reducer:
                 for index, parameter in enumerate(self._parameters)
                 if trainable[index] and parameter not in self._unbucketed
             ]
-            layout = Layout(self._parameters, self._names, members, self._options)
+            layout = Layout(self.route, self._parameters, self._names, members)
             if len(self._layouts) == _KEPT_LAYOUTS:
                 del self._layouts[next(iter(self._layouts))]
         self._layout = self._layouts[trainable] = layout
         self._trainable = trainable
-        layout.begin(hold=self.order.begin_backward())
+        layout.begin()
         return layout
 
     def _pack(self, layout: Layout, index: int, gradient: Tensor | None) -> None:
@@ -185,31 +182,31 @@ class Reducer:
             if gradient is not None and gradient.is_sparse:
                 self._flags[index] |= LOOSE
                 gradient = None
-            if not layout.pack(index, gradient):
-                self._flags[index] |= NOT_FINITE
+            layout.pack(index, gradient)
 
-    def _share(self, index: int) -> Tensor | None:
+    def _contribution(self, index: int) -> Tensor | None:
         """What this rank puts in for a parameter, which may be a gradient reduced before."""
-        counts = self._comm.rank == 0 if self._op == "sum" else self._contributes
+        counts = self._comm.rank == 0 if self._sums_once else self._contributes
         return self._parameters[index].grad if counts or self._flags[index] & USED else None
 
     def _reduce(self) -> None:
         flags = self._exchange_flags()
         self.reductions += 1
         if self.contributors:
-            scale = 1 if self._op == "sum" else self._comm.size / self.contributors
+            scale = self.route.scale(self.contributors)
             layout = self._agreed_layout(flags)
             places = {} if layout is None else layout.places
             used = [index for index, flag in enumerate(flags) if flag & USED]
             loose = {index for index in used if flags[index] & LOOSE or index not in places}
             if layout is not None:
-                self._finish_buckets(layout, flags, [i for i in used if i not in loose], scale)
-            if loose:
-                shares = [
-                    (self._parameters[i], self._share(i), bool(flags[i] & SPARSE))
-                    for i in sorted(loose)
-                ]
-                reduce_loose(self._channel, shares, self._op, scale)
+                self._start_rest(layout, flags)
+                misplaced = [bool(flags[indices[0]] & MISPLACED) for indices in layout.plan]
+                layout.finish((i for i in used if i not in loose), scale, misplaced)
+            gradients = [
+                Loose(self._parameters[i], self._contribution(i), bool(flags[i] & SPARSE))
+                for i in sorted(loose)
+            ]
+            reduce_loose(self.route, gradients, scale)
             if self.warn_if_not_finite and any(flag & NOT_FINITE for flag in set(flags)):
                 self._warn_not_finite()
         self._reset()
@@ -225,20 +222,20 @@ class Reducer:
                 flags[index] |= SPARSE * gradient.is_sparse
                 if layout is not None and index not in layout.packed:
                     self._pack(layout, index, gradient)  # only an earlier micro-batch used it
-        if layout is not None and self.warn_if_not_finite:
-            for index in layout.not_finite_earlier():
+        if layout is not None:
+            if self.route.sends_all:
+                self._start_rest(layout, None)
+            for index in layout.not_finite():
                 flags[index] |= NOT_FINITE
         merged = flags + bytes(self._comm.size)
         merged[len(flags) + self._comm.rank] = self._contributes or layout is not None
         if layout is not None:
-            self.order.in_backward()
             for index, trains in enumerate(self._trainable):
                 merged[index] |= TRAINS if trains else FROZEN
-            for number, bucket in enumerate(layout.buckets):
-                launched = number < len(layout.handles)
-                first = layout.plan[number][0]
-                merged[first] |= LAUNCHED * launched | MISPLACED * (not bucket.relocated)
-        self._comm.allreduce([as_tensor(merged)], "bor", self._label)
+            for bucket, indices in zip(layout.buckets, layout.plan, strict=True):
+                started = bucket.number < len(layout.handles)
+                merged[indices[0]] |= STARTED * started | MISPLACED * (not bucket.relocated)
+        self.route.agree(as_tensor(merged), self._label)
         self.contributors = sum(merged[len(flags) :])
         return merged[: len(flags)]
 
@@ -250,23 +247,15 @@ class Reducer:
             return self._begin(bytes(bool(flag & TRAINS) for flag in flags))
         return self._layout
 
-    def _finish_buckets(
-        self, layout: Layout, flags: bytearray, wanted: list[int], scale: float
-    ) -> None:
+    def _start_rest(self, layout: Layout, flags: bytearray | None) -> None:
+        """With all ranks' flags, it leaves out the buckets that none has used or started."""
         for number in range(len(layout.handles), len(layout.plan)):
             indices = layout.plan[number]
-            if flags[indices[0]] & LAUNCHED or any(flags[index] & USED for index in indices):
+            if flags is None or any(flags[index] & (USED | STARTED) for index in indices):
                 for index in indices:
                     if index not in layout.packed:
-                        self._pack(layout, index, self._share(index))
-                layout.launch(number, self._channel, self._op)
-        layout.wait()
-        layout.unpack(wanted, scale)
-        if self.warn_if_not_finite:
-            layout.request_flags()
-        for indices, bucket in zip(layout.plan, layout.buckets, strict=True):
-            if flags[indices[0]] & MISPLACED:
-                bucket.relocate(self._channel)
+                        self._pack(layout, index, self._contribution(index))
+                layout.start(number)
 
     def _refuse_uneven_freezing(self, flags: bytearray) -> None:
         index = next(i for i, flag in enumerate(flags) if flag & TRAINS and flag & FROZEN)
@@ -276,7 +265,7 @@ class Reducer:
             f"Parameter {self._names[index]!r} is frozen on {ranks} and trains on the others. "
             "Set requires_grad alike on every rank."
         )
-        self._channel.abort(reason)
+        self.route.channel.abort(reason)
         self._comm.abort(reason)
         raise CommError(reason)
 
@@ -288,7 +277,9 @@ class Reducer:
         if self._comm.rank == 0:
             names = next(iter(found.values()))
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            cause = " It may have overflowed fp16." if self._options.compression == "fp16" else ""
+            buckets = self._layout.buckets if self._layout else ()
+            halved = any(b.flat.dtype == torch.float16 != b.parameters[0].dtype for b in buckets)
+            cause = " It may have overflowed fp16." if halved else ""
             warnings.warn(
                 f"The gradient of {names[-1]!r}{others} is NaN or infinite on "
                 f"{name_ranks(list(found))}, and has spread to every rank.{cause}",

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from fusedcomm._torch_private import ignored_by_ddp, own_buffers
 from fusedcomm.comm import Communicator, name_ranks
 from fusedcomm.comm.gather import allgather_rows
+from fusedcomm.comm.memory import HOST
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -53,7 +54,7 @@ def check_replicas(comm: Communicator, named: dict[str, Tensor]) -> None:
 def _checksum(tensor: Tensor) -> Tensor:
     """The bits summed as wrapping integers, which is exact in any order and minds no NaN."""
     words = _INTEGERS[min(tensor.element_size(), 4)]
-    return tensor.detach().reshape(-1).view(words).sum(dtype=words).to("cpu", torch.int32)
+    return tensor.detach().reshape(-1).view(words).sum(dtype=words).to(HOST, torch.int32)
 
 
 class Buffers:

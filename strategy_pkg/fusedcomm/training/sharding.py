@@ -8,7 +8,7 @@ rank's blocks in place of the parameters, and their state in place of its own.
 Gradients are reduced in full as usual, so clipping, scalers and hooks need to know none of this.
 """
 
-import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -18,7 +18,9 @@ import torch
 from torch import Tensor, optim
 
 from fusedcomm.comm import Communicator
+from fusedcomm.comm.memory import HOST
 from fusedcomm.training.state import gather_object
+from fusedcomm.training.step import Closure, Kind, Update, evaluate
 
 State = dict[str, Any]
 
@@ -39,8 +41,8 @@ class _Plan:
     address: int
 
 
-class ShardedStep:
-    """Takes over `optimizer.step`, which becomes a collective.
+class ShardedStep(Kind):
+    """Makes `optimizer.step` a collective.
 
     Parameters that are not `replicated` keep their ordinary, local step.
     """
@@ -56,26 +58,18 @@ class ShardedStep:
             raise ValueError(
                 "shard_optimizer cannot shard LBFGS, whose every step needs all parameters at once."
             )
-        self._comm, self._optimizer = comm, optimizer
+        self._comm = comm
+        self._optimizer: optim.Optimizer = weakref.proxy(optimizer)
         self._replicated, self._sparse = replicated, sparse
         self._forget()
         optimizer.register_load_state_dict_post_hook(lambda _: self._forget())
         optimizer.register_state_dict_pre_hook(lambda _: self._refuse_partial_state())
-        inner = optimizer.step
+        self.attach(optimizer)
 
-        @functools.wraps(inner)  # which keeps the mark that a scheduler has left on it
-        def step(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
-            self._step(functools.partial(inner, **kwargs))
-            return loss
-
-        vars(step)["sharded"] = self
-        optimizer.step = step  # type: ignore[method-assign]
-
-    @staticmethod
-    def of(optimizer: optim.Optimizer) -> "ShardedStep | None":
-        return getattr(optimizer.step, "sharded", None)
+    def run(self, optimizer: optim.Optimizer, update: Update, closure: Closure) -> Any:
+        loss = evaluate(closure)
+        self._update(update)
+        return loss
 
     def full_state_dict(self) -> State:
         """A collective. Rank 0 gets what an unsharded optimizer would give, and the others {}."""
@@ -110,7 +104,7 @@ class ShardedStep:
                 "state. Save a checkpoint on all ranks to get the whole."
             )
 
-    def _step(self, inner: Callable[[], Any]) -> None:
+    def _update(self, update: Update) -> None:
         optimizer, comm = self._optimizer, self._comm
         groups = optimizer.param_groups
         originals, own_state = [group["params"] for group in groups], optimizer.state
@@ -120,7 +114,7 @@ class ShardedStep:
             optimizer.state = self._state
             for group, tensors in zip(groups, shown, strict=True):
                 group["params"] = tensors
-            inner()
+            update(None)
         finally:
             optimizer.state = own_state
             for group, params in zip(groups, originals, strict=True):
@@ -155,7 +149,7 @@ class ShardedStep:
         state = self._optimizer.state.pop(parameter, None)
         plan = self._plans[parameter] = _Plan([None] * size, [], not self._can_cut(parameter), 0)
         if not plan.whole:
-            step = _BLOCK_BYTES // parameter.element_size() if parameter.is_cpu else count
+            step = _BLOCK_BYTES // parameter.element_size() if parameter.device == HOST else count
             begin, end = count * rank // size, count * (rank + 1) // size
             places = [slice(at, min(at + step, end)) for at in range(begin, end, step)]
             plan.blocks = [(_flat(parameter)[place], place) for place in places]
@@ -183,7 +177,7 @@ class ShardedStep:
     def _can_cut(self, parameter: Tensor) -> bool:
         dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
         return (
-            type(self._optimizer) in _ELEMENTWISE
+            self._optimizer.__class__ in _ELEMENTWISE
             and parameter.numel() >= _LEAST_CUT
             and dense
             and self._replicated(parameter)
@@ -213,7 +207,7 @@ def _join(parts: list[State], parameter: Tensor) -> State:
     def whole(key: str, first: Any) -> Any:
         if not isinstance(first, Tensor) or first.ndim == 0:
             return first
-        joined = torch.cat([part[key].cpu() for part in parts])
+        joined = torch.cat([part[key].to(HOST) for part in parts])
         return joined.as_strided(parameter.shape, parameter.stride())
 
     return {key: whole(key, first) for key, first in parts[0].items()}

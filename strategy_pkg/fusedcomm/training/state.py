@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.gather import as_tensor
+from fusedcomm.comm.memory import HOST
 from fusedcomm.comm.native import DTYPE_CODES
 
 T = TypeVar("T")
@@ -142,7 +143,7 @@ def _allocate(spec: _Spec) -> Tensor:
 
 
 def _broadcast_bytes(comm: Communicator, message: bytes, root: int, label: str) -> bytearray:
-    length = torch.tensor(len(message), device="cpu")
+    length = torch.tensor(len(message), device=HOST)
     comm.broadcast([length], root, label)
     buffer = bytearray(message) if comm.rank == root else bytearray(int(length))
     comm.broadcast([as_tensor(buffer)], root, label)

@@ -14,7 +14,7 @@ from fusedcomm.ops.gradients import Forward, input_gradients, needs_inputs
 from fusedcomm.ops.request import DTYPE_NAMES, Collective, Request
 
 
-class Call(NamedTuple):
+class NamedOp(NamedTuple):
     """A named op, apart from its tensors."""
 
     engine: Engine
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     present: Callable[[list[Tensor], Sequence[Any]], Any] | None = None
 
 
-class Handle:
+class PendingOp:
     """An op that has been submitted. Its tensors must be left alone until `result` returns.
 
     In place, a leaf is overwritten as under `no_grad`, and any other tensor stays differentiable.
@@ -33,7 +33,7 @@ class Handle:
 
     def __init__(
         self,
-        call: Call,
+        op: NamedOp,
         tensors: Sequence[Tensor],
         convention: Convention = OURS,
         *,
@@ -41,17 +41,17 @@ class Handle:
         grouped: bool = True,
         attended: bool = False,
     ) -> None:
-        self._call, self._convention, self._grouped = call, convention, grouped
+        self._op, self._convention, self._grouped = op, convention, grouped
         self._targets = tensors if in_place else None
         self._contexts: Sequence[Any] = ()
         self._tracked: Sequence[Tensor] = ()
         self._outputs: list[Tensor] | None = None
         try:
             self._request = self._prepare(tensors, in_place)
-            call.engine.submit(self._request, call.name, attended)
+            op.engine.submit(self._request, op.name, attended)
         except ValueError as error:
-            channel = call.engine.channel
-            what = call.collective.kind + (f" {call.name!r}" if call.name else "")
+            channel = op.engine.channel
+            what = op.collective.kind + (f" {op.name!r}" if op.name else "")
             raise ValueError(
                 f"{what} on rank {channel.job_ranks[channel.rank]}: {error}."
             ) from None
@@ -60,24 +60,24 @@ class Handle:
         return self._request.done
 
     def result(self) -> Any:
-        request, call = self._request, self._call
+        request, op = self._request, self._op
         if self._outputs is None:
-            call.engine.wait(request)
+            op.engine.wait(request)
             if request.error is not None:
                 raise self._convention.failure(request.error)
             self._outputs = self._finish()
-        if call.present is not None:
-            return call.present(self._outputs, request.extents)
+        if op.present is not None:
+            return op.present(self._outputs, request.extents)
         return self._outputs if self._grouped else self._outputs[0]
 
     def _prepare(self, tensors: Sequence[Tensor], in_place: bool) -> Request:
-        call = self._call
+        op = self._op
         # Before an in-place op scales tensors that the op of the same name may be using.
-        call.engine.require_free(call.name)
+        op.engine.require_free(op.name)
         for tensor in tensors:
             _check(tensor, in_place)
-        if call.compression is not Compression.none:
-            pairs = [call.compression.compress(tensor) for tensor in tensors]
+        if op.compression is not Compression.none:
+            pairs = [op.compression.compress(tensor) for tensor in tensors]
             tensors, self._contexts = [t for t, _ in pairs], [context for _, context in pairs]
             in_place = False
         if any(tensor.requires_grad for tensor in tensors):
@@ -87,14 +87,14 @@ class Handle:
                 self._tracked = [tensor.clone() for tensor in tensors] if in_place else tensors
                 in_place = False
             tensors = [tensor.detach() for tensor in tensors]
-        return call.collective.prepare(call.engine.channel, list(tensors), in_place)
+        return op.collective.prepare(op.engine.channel, list(tensors), in_place)
 
     def _finish(self) -> list[Tensor]:
-        call, request = self._call, self._request
+        op, request = self._op, self._request
         outputs = request.outputs
         if request.marks:
             streams.follow(request.marks, outputs)
-        call.collective.finish(outputs)
+        op.collective.finish(outputs)
         if self._tracked or self._contexts:
             with torch.set_grad_enabled(bool(self._tracked)):
                 return self._attach(outputs)
@@ -105,11 +105,9 @@ class Handle:
 
     def _attach(self, outputs: list[Tensor]) -> list[Tensor]:
         if self._tracked:
-            outputs = list(
-                _Attach.apply(self._call, self._convention, self._request, *self._tracked)
-            )
+            outputs = list(_Attach.apply(self._op, self._convention, self._request, *self._tracked))
         if self._contexts:
-            outputs = list(map(self._call.compression.decompress, outputs, self._contexts))
+            outputs = list(map(self._op.compression.decompress, outputs, self._contexts))
         if self._targets is None:
             return outputs
         for target, output in zip(self._targets, outputs, strict=True):
@@ -125,20 +123,20 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: Call, convention: Convention, request: Request, *inputs: Tensor
+        ctx: Any, op: NamedOp, convention: Convention, request: Request, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.engine, ctx.convention, ctx.name = call.engine, convention, request.name
+        ctx.engine, ctx.convention, ctx.name = op.engine, convention, request.name
         shapes = [tensor.shape for tensor in inputs]
-        ctx.facts = Forward(call.collective, call.engine.channel, request.extents, shapes)
-        if needs_inputs(call.collective):
+        ctx.facts = Forward(op.collective, op.engine.channel, request.extents, shapes)
+        if needs_inputs(op.collective):
             ctx.save_for_backward(*inputs)
         return tuple(request.outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         def run(collective: Collective, tensors: Sequence[Tensor]) -> list[Tensor]:
-            call = Call(ctx.engine, collective, f"gradient of {ctx.name}")
-            outputs: list[Tensor] = Handle(call, tensors, ctx.convention, attended=True).result()
+            op = NamedOp(ctx.engine, collective, f"gradient of {ctx.name}")
+            outputs: list[Tensor] = PendingOp(op, tensors, ctx.convention, attended=True).result()
             return outputs
 
         exact = ctx.convention.true_gradients

@@ -1,0 +1,107 @@
+"""What becomes of a full bucket, and how the rest of a reduction travels."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from fusedcomm.comm import Communicator, Handle, Op
+from fusedcomm.comm.memory import on_device
+from fusedcomm.comm.sparse import sparse_sum
+from fusedcomm.options import Options
+from fusedcomm.training.buckets import Bucket, plan_buckets
+
+
+class Route:
+    """The reducer calls `begin`, `start` for each bucket in order, `agree`, and `finish`.
+
+    Buckets that were not full in time start after `agree`, unless the route `sends_all`.
+
+    This route is an allreduce. Its buckets have a channel of their own, so that backward may make
+    other calls between them. Its flags go in order with the user's own collectives, so that a rank
+    that has strayed into another call causes an error that names both calls, and not a hang.
+    """
+
+    sends_all = False  # whether a rank starts every bucket without asking which ones were used
+    sums_again = False  # whether a gradient that is already a sum enters the next from every rank
+
+    def __init__(self, comm: Communicator, channel: Communicator, options: Options) -> None:
+        self.comm, self.channel, self.options = comm, channel, options
+        self.op = cast(Op, options.op)
+        self.order = _LaunchOrder(comm)
+
+    def plan(self, parameters: Sequence[Tensor], members: list[int]) -> list[list[int]]:
+        """Groups these indices into buckets, in their order of starting."""
+        return plan_buckets(parameters, members, self.options.fusion_threshold_mb)
+
+    def new_bucket(self, parameters: Sequence[Tensor]) -> Bucket:
+        return Bucket(parameters, self.options.compression)
+
+    def begin(self, buckets: Sequence[Bucket]) -> int:
+        """Returns how many of the buckets may start before backward has ended."""
+        for bucket in buckets:
+            bucket.claim()
+        hold = self.order.begin()
+        # Until `relocate`, the channel may have yet to connect the devices, which waits for peers.
+        held = (b.number for b in buckets if on_device(b.flat) and (hold or not b.relocated))
+        return next(held, len(buckets))
+
+    def start(self, bucket: Bucket) -> Handle:
+        """Begins to reduce the bucket's buffer in place."""
+        self.order.check()
+        handle = self.channel.allreduce([bucket.flat], self.op, bucket.label, blocking=False)
+        self.order.skip()
+        return handle
+
+    def agree(self, flags: Tensor, label: str) -> None:
+        """ORs the bytes over the ranks."""
+        self.order.end()
+        self.comm.allreduce([flags], "bor", label)
+
+    def scale(self, contributors: float) -> float:
+        """Turns the op's result into the one over only the ranks that contributed."""
+        return 1 if self.op == "sum" else self.comm.size / contributors
+
+    def finish(self, bucket: Bucket, positions: list[int], scale: float, misplaced: bool) -> None:
+        """Hands on the gradients at these positions. `misplaced` is the same on all ranks."""
+        bucket.unpack(positions, scale)
+        if misplaced:
+            bucket.relocate(self.channel)
+
+    def allreduce(self, tensors: list[Tensor], op: Op, label: str) -> None:
+        """This and `sum_sparse` block, and serve the gradients that no bucket carries."""
+        self.channel.allreduce(tensors, op, label)
+
+    def sum_sparse(self, tensor: Tensor) -> Tensor:
+        return sparse_sum(self.channel, tensor)
+
+
+class _LaunchOrder:
+    """Notices other calls in backward that all ranks must launch in one order with the buckets.
+
+    Ranks whose hooks fire in different orders would start their buckets on different sides of such
+    a call, and could deadlock. So the buckets wait for the end of backward wherever one may come.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self._count = comm.ordered_launches
+        self._in_backward = self._seen_in_backward = False
+        self.skip()
+
+    def skip(self) -> None:
+        """Disregards the launches so far."""
+        self._launches = self._count()
+
+    def begin(self) -> bool:
+        """Whether to hold the buckets. A call in forward may have a twin in backward."""
+        hold = self._seen_in_backward or self._count() != self._launches
+        self._in_backward = True
+        self.skip()
+        return hold
+
+    def check(self) -> None:
+        self._seen_in_backward |= self._in_backward and self._count() != self._launches
+
+    def end(self) -> None:
+        self.check()
+        self._in_backward = False
