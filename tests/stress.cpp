@@ -109,21 +109,26 @@ Job draw_collective(const Context& context, Started& call, Random& common, bool 
   switch (common() % 6) {
     case 0:
       call.right = [=](const Started& done) { return done.mine[0].are(total, size); };
-      return allreduce(context, mine, ReduceOp::kSum, "");
+      return make_job(context, {Collective::kAllReduce, {mine}, {}, ReduceOp::kSum});
     case 1:
       call.right = [=](const Started& done) { return done.mine[0].are(root); };
-      return broadcast(context, mine, root, "");
+      if (rank == root) return make_job(context, {Collective::kBroadcast, {}, {mine}, {}, root});
+      return make_job(context, {Collective::kBroadcast, {mine}, {}, {}, root});
     case 2:
       call.right = [=](const Started& done) { return each_is(done, 0, 1); };
-      return allgather(context, one_per_rank(call.each, -99), mine, "");
+      return make_job(context, {Collective::kAllGather, one_per_rank(call.each, -99), {mine}});
     case 3:
       call.right = [=](const Started& done) { return done.mine[0].are(10 * (size - 1) + rank); };
-      return reduce_scatter(context, mine, one_per_rank(call.each, 10 * rank), ReduceOp::kMax, "");
+      return make_job(
+          context,
+          {Collective::kReduceScatter, {mine}, one_per_rank(call.each, 10 * rank), ReduceOp::kMax});
     case 4:
       call.right = [=](const Started& done) { return each_is(done, rank, 10); };
-      return alltoall(context, one_per_rank(call.each, -99), one_per_rank(call.mine, 10 * rank),
-                      "");
-    default: call.right = [](const Started&) { return true; }; return barrier(context, "");
+      return make_job(context, {Collective::kAllToAll, one_per_rank(call.each, -99),
+                                one_per_rank(call.mine, 10 * rank)});
+    default:
+      call.right = [](const Started&) { return true; };
+      return make_job(context, {Collective::kBarrier});
   }
 }
 
@@ -194,11 +199,12 @@ void run_fault(Endpoint& endpoint, unsigned seed) {
   try {
     endpoint.mailbox.receive(unanswered.view(), channel.job_ranks(), -1);
     for (int step = 0; step < 3; ++step) {
-      endpoint.queue.submit(allreduce(endpoint.context, values.stream(), ReduceOp::kMax, ""));
+      endpoint.queue.submit(make_job(
+          endpoint.context, {Collective::kAllReduce, {values.stream()}, {}, ReduceOp::kMax}));
     }
     if (offender && seed % 3 == 1) channel.fail(channel.my_name() + " gave up.");
     if (offender && seed % 3 == 2) endpoint.close();
-    endpoint.queue.run(barrier(endpoint.context, ""), nullptr);
+    endpoint.queue.run(make_job(endpoint.context, {Collective::kBarrier}), nullptr);
   } catch (const CommError& failure) {
     error = failure.what();
   }
@@ -220,7 +226,9 @@ void run_group(int size, unsigned seed, int steps) {
       endpoint.regions.add(regions[rank]);
       const Values large(kValuesForSeveralCores, 0, false,
                          regions[rank]->part(static_cast<int>(rank)));
-      endpoint.queue.run(allreduce(endpoint.context, large.stream(), ReduceOp::kSum, ""), nullptr);
+      endpoint.queue.run(make_job(endpoint.context,
+                                  {Collective::kAllReduce, {large.stream()}, {}, ReduceOp::kSum}),
+                         nullptr);
       expect(large.are(0, size));
       {
         const std::jthread one([&] { run_messages(endpoint, seed + 100, steps / 8, 0); });

@@ -1,6 +1,7 @@
 """What the other ranks are told when one disagrees, dies, leaves or never comes."""
 
 import os
+import pickle
 import re
 import signal
 import time
@@ -148,6 +149,31 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
 def test_a_death_is_named_to_every_rank_that_waits(hosts, wait):
     assert_all_raise(after_start(hosts, die_and_leave_a_child, wait), "rank 3 died")
+
+
+FAULTS = {
+    "died": die_and_leave_a_child,
+    "left": dist.destroy_process_group,
+    "mismatch": lambda: reduce(3),
+    "aborted": lambda: world_communicator().abort("Enough."),
+    "absent": idle,
+}
+
+
+@within_and_across_hosts
+@pytest.mark.parametrize("kind", FAULTS)
+def test_every_rank_can_tell_what_went_wrong_and_where_without_reading(hosts, kind):
+    def fault():
+        with pytest.raises(CommError) as caught:
+            reduce()
+        copy = pickle.loads(pickle.dumps(caught.value))
+        assert copy.args == (str(caught.value),) == (str(world_communicator().failure()),)
+        return copy.fault.kind, copy.fault.ranks, copy.fault.call
+
+    timeout = 1 if kind == "absent" else 30
+    outcomes = after_start(hosts, FAULTS[kind], fault, timeout=timeout, limit=10)
+    for found, ranks, call in outcomes:
+        assert (found, ranks) == (kind, [BAD]) and (kind == "aborted" or call == "all_reduce #3")
 
 
 @pytest.mark.parametrize(("hosts", "bad"), [("aaaa", 0), ("aabb", 2), ("aabb", 1), ("aaab", 3)])

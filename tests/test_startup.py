@@ -127,7 +127,7 @@ def test_a_death_while_waiting_for_a_late_rank_is_named(bad, tmp_path):
     ("hosts", "victim"),
     [
         ("aaa", "socket.recv_fds"),
-        ("aaa", "fusedcomm.comm.host.HostCommunicator.barrier"),
+        ("aaa", "fusedcomm.comm.Communicator.barrier"),
         ("baa", "torch.distributed.ProcessGroupGloo"),
     ],
 )
@@ -250,7 +250,7 @@ def test_a_stranger_gets_no_memory(stranger):
             return values[-1]
 
         members = [2] if rank == 2 else [0, 1]
-        share_segment(exchange, rank, [0, 1, 2], 4096, lambda segment: segment, members)
+        share_segment(exchange, rank, [0, 1, 2], members, 4096, lambda segment: segment)
         try:
             return [socket.recv_fds(visitor, 64, 1)[1] for visitor in visitors]
         except ConnectionResetError:

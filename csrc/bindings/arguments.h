@@ -54,13 +54,4 @@ inline Stream to_stream(const nanobind::list& tensors) {
   return Stream(std::move(views));
 }
 
-inline Streams to_streams(const nanobind::list& lists) {
-  Streams streams;
-  streams.reserve(lists.size());
-  for (const nanobind::handle list : lists) {
-    streams.push_back(to_stream(nanobind::cast<nanobind::list>(list)));
-  }
-  return streams;
-}
-
 }  // namespace fusedcomm

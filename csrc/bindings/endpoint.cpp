@@ -7,8 +7,8 @@
 
 #include <atomic>
 
-#include "bindings/arguments.h"
 #include "bindings/bindings.h"
+#include "bindings/call.h"
 #include "bindings/interrupt.h"
 #include "collectives/collectives.h"
 #include "shm/error.h"
@@ -67,7 +67,6 @@ class OwnedEndpoint {
 };
 
 using Self = const OwnedEndpoint&;
-using List = const nb::list&;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 std::optional<Clock::duration> to_limit(std::optional<double> seconds) {
@@ -75,13 +74,22 @@ std::optional<Clock::duration> to_limit(std::optional<double> seconds) {
   return duration_cast<Clock::duration>(Seconds(std::min(*seconds, 1e9)));  // which fits the clock
 }
 
-bool try_allreduce(Self self, nb::handle tensor, int op) {
+// Nothing, and no effect, if a tensor is not addressable.
+std::optional<Ticket> start(Self self, const nb::tuple& call, bool blocking) {
+  std::optional<Arguments> arguments = read_call(call);
+  if (!arguments) return std::nullopt;
+  return self.start(make_job(self->context, std::move(*arguments)), blocking);
+}
+
+bool try_allreduce(Self self, nb::handle tensor, nb::handle op) {
   try {
     std::optional<View> view = view_if_addressable(tensor);
     if (!view) return false;
+    Arguments arguments{.collective = Collective::kAllReduce, .op = to_op(op)};
     std::vector<View> views;
     views.push_back(std::move(*view));
-    self.start(allreduce(self->context, Stream(std::move(views)), to_op(op), ""), true);
+    arguments.outputs.emplace_back(std::move(views));
+    self.start(make_job(self->context, std::move(arguments)), true);
     return true;
   } catch (const std::invalid_argument&) {  // which comes before anything is sent
     return false;
@@ -89,34 +97,8 @@ bool try_allreduce(Self self, nb::handle tensor, int op) {
 }
 
 void bind_collectives(nb::class_<OwnedEndpoint>& type) {
+  type.def("start", start);
   type.def("try_allreduce", try_allreduce);
-  type.def("allreduce", [](Self self, List tensors, int op, std::string label, bool blocking) {
-    return self.start(allreduce(self->context, to_stream(tensors), to_op(op), std::move(label)),
-                      blocking);
-  });
-  type.def("broadcast", [](Self self, List tensors, int root, std::string label, bool blocking) {
-    return self.start(broadcast(self->context, to_stream(tensors), root, std::move(label)),
-                      blocking);
-  });
-  type.def("allgather", [](Self self, List outputs, List input, std::string label, bool blocking) {
-    return self.start(
-        allgather(self->context, to_streams(outputs), to_stream(input), std::move(label)),
-        blocking);
-  });
-  type.def("reduce_scatter",
-           [](Self self, List output, List inputs, int op, std::string label, bool blocking) {
-             return self.start(reduce_scatter(self->context, to_stream(output), to_streams(inputs),
-                                              to_op(op), std::move(label)),
-                               blocking);
-           });
-  type.def("alltoall", [](Self self, List outputs, List inputs, std::string label, bool blocking) {
-    return self.start(
-        alltoall(self->context, to_streams(outputs), to_streams(inputs), std::move(label)),
-        blocking);
-  });
-  type.def("barrier", [](Self self, std::string label, bool blocking) {
-    return self.start(barrier(self->context, std::move(label)), blocking);
-  });
   type.def(
       "wait",
       [](Self self, Ticket ticket, std::optional<double> seconds) {
@@ -124,12 +106,8 @@ void bind_collectives(nb::class_<OwnedEndpoint>& type) {
       },
       nb::arg("ticket"), nb::arg("seconds").none(), Unlocked());
   type.def("finished", [](Self self, Ticket ticket) { return self->queue.finished(ticket); });
-  type.def("describe_timeout", [](Self self, Ticket /*ticket*/, double seconds) {
-    return self->channel.describe_timeout("A wait", self->channel.absent_job_ranks(), seconds);
-  });
-  // Making the job checks its arguments.
-  type.def("require_reducible", [](Self self, List tensors, int op) {
-    allreduce(self->context, to_stream(tensors), to_op(op), "");
+  type.def("explain_timeout", [](Self self, Ticket /*ticket*/, double seconds) {
+    return self->channel.explain_timeout("A wait", self->channel.absent_job_ranks(), seconds);
   });
 }
 
@@ -159,8 +137,8 @@ void bind_messages(nb::class_<OwnedEndpoint>& type) {
       "finished",
       [](Self self, const Transfer& transfer) { return self->mailbox.finished(transfer); },
       Unlocked());
-  type.def("describe_timeout", [](Self self, const Transfer& transfer, double seconds) {
-    return self->channel.describe_timeout(name(transfer.kind), transfer.peers, seconds);
+  type.def("explain_timeout", [](Self self, const Transfer& transfer, double seconds) {
+    return self->channel.explain_timeout(name(transfer.kind), transfer.peers, seconds);
   });
 }
 
@@ -171,6 +149,19 @@ std::vector<int> dead_ranks(Self self) {
     if (channel.presence(rank) == Presence::kDead) dead.push_back(channel.job_rank(rank));
   }
   return dead;
+}
+
+std::optional<std::vector<std::uintptr_t>> counterparts(Self self, nb::handle tensor) {
+  const std::optional<View> view = view_if_addressable(tensor);
+  const auto place = view ? self->regions.find(view->data(), view->bytes()) : std::nullopt;
+  if (!view || !place || !view->contiguous()) return std::nullopt;
+  const auto rank = static_cast<std::size_t>(self->channel.rank());
+  std::vector<std::uintptr_t> addresses(self->channel.job_ranks().size());
+  for (std::size_t peer = 0; peer < addresses.size(); ++peer) {
+    addresses[peer] =
+        reinterpret_cast<std::uintptr_t>(view->data()) + (peer - rank) * place->part_bytes;
+  }
+  return addresses;
 }
 
 }  // namespace
@@ -184,17 +175,19 @@ void bind_endpoint(nb::module_& module) {
   nb::class_<OwnedEndpoint> type(module, "Endpoint");
   type.def(nb::init<std::shared_ptr<Segment>, std::vector<int>, double, int, const Kernels&>())
       .def("dead_ranks", dead_ranks)
-      .def("describe_departures",
+      .def("counterparts", counterparts)
+      .def("find_departures",
            [](Self self, const std::string& call) {
-             return self->channel.describe_departures(call, self->channel.job_ranks());
+             return self->channel.find_departures(call, self->channel.job_ranks());
            })
+      .def("failure", [](Self self) { return self->channel.failure(); })
       .def("speak_for",
            [](Self self, std::string call) { self->channel.speak_for(std::move(call)); })
       .def("throw_if_failed", [](Self self) { self->channel.throw_if_failed(); })
       .def("absent_ranks", [](Self self) { return self->channel.absent_ranks(); })
       .def("add_region",
            [](Self self, const std::shared_ptr<Segment>& segment) { self->regions.add(segment); })
-      .def("fail", [](Self self, const std::string& reason) { self->channel.fail(reason); })
+      .def("fail", [](Self self, const Fault& fault) { self->channel.fail(fault); })
       .def("close", &OwnedEndpoint::close);
   bind_collectives(type);
   bind_messages(type);

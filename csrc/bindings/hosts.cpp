@@ -4,66 +4,45 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
-#include "bindings/arguments.h"
 #include "bindings/bindings.h"
-#include "collectives/arguments.h"
+#include "bindings/call.h"
 #include "collectives/mismatch.h"
+#include "kernels/float_mode.h"
 
 namespace nb = nanobind;
 
 namespace fusedcomm {
 namespace {
 
-// A signature that owns its parts.
-struct OwnedSignature {
-  Collective collective;
-  std::string label;
-  std::optional<ReduceOp> op;
-  std::optional<int> root;
-  Streams streams;
-  Streams sent;
-  Streams received;
-
-  Signature get() const { return {collective, label, op, root, streams, sent, received}; }
+// A call whose arguments have passed the checks for a group that spans hosts.
+struct Checked {
+  Arguments arguments;
+  int rank;
 };
 
-Collective to_collective(const std::string& text) {
-  for (int code = 0; code <= static_cast<int>(Collective::kBarrier); ++code) {
-    if (text == name(static_cast<Collective>(code))) return static_cast<Collective>(code);
-  }
-  throw std::invalid_argument("unknown collective " + text);
+void check(Checked* self, const nb::tuple& call, int rank, int size, const Kernels& kernels) {
+  std::optional<Arguments> arguments = read_call(call);
+  if (!arguments) throw std::invalid_argument("a tensor is not in host memory");
+  arguments->check(rank, size, kernels);
+  new (self) Checked{std::move(*arguments), rank};
 }
 
 void bind_signature(nb::module_& module) {
-  using List = const nb::list&;
-  nb::class_<OwnedSignature>(module, "Signature")
-      .def(
-          "__init__",
-          [](OwnedSignature* self, const std::string& collective, std::string label,
-             std::optional<int> op, std::optional<int> root, List streams, List sent,
-             List received) {
-            new (self) OwnedSignature{to_collective(collective),
-                                      std::move(label),
-                                      op ? std::optional(to_op(*op)) : std::nullopt,
-                                      root,
-                                      to_streams(streams),
-                                      to_streams(sent),
-                                      to_streams(received)};
-          },
-          nb::arg("collective"), nb::arg("label"), nb::arg("op").none(), nb::arg("root").none(),
-          nb::arg("streams"), nb::arg("sent"), nb::arg("received"))
+  nb::class_<Checked>(module, "Signature")
+      .def("__init__", check)
       .def("hashes",
-           [](const OwnedSignature& self, int rank) {
-             return std::pair(self.get().fingerprint(), self.get().balance(rank));
+           [](const Checked& self) {
+             const Signature signature = self.arguments.signature();
+             return std::pair(signature.fingerprint(), signature.balance(self.rank));
            })
-      .def("claims", [](const OwnedSignature& self, int rank, const std::vector<int>& job_ranks) {
-        const std::string text = write_claims(self.get(), rank, job_ranks);
+      .def("claims", [](const Checked& self, const std::vector<int>& job_ranks) {
+        const std::string text = write_claims(self.arguments.signature(), self.rank, job_ranks);
         return nb::bytes(text.data(), text.size());
       });
 }
 
-std::string explain(const std::string& call, const std::vector<nb::bytes>& claims,
-                    const std::vector<int>& job_ranks) {
+Fault explain(const std::string& call, const std::vector<nb::bytes>& claims,
+              const std::vector<int>& job_ranks) {
   std::vector<std::string_view> texts;
   texts.reserve(claims.size());
   for (const nb::bytes& text : claims) texts.emplace_back(text.c_str(), text.size());
@@ -89,9 +68,6 @@ void bind_hosts(nb::module_& module) {
   bind_signature(module);
   module.def("compare_claims", explain);
   module.def("fold", fold);
-  module.def("require_alike", [](const nb::list& outputs, const nb::list& inputs) {
-    require_alike(to_stream(outputs), to_stream(inputs));
-  });
 }
 
 }  // namespace fusedcomm

@@ -2,15 +2,14 @@
 // and then to combine. Tensors in shared memory are read where they lie. Otherwise the ranks trade
 // shards in place: where a rank's tensor held the shard of peer p, it then holds p's values of its
 // own shard. So the values cross between ranks once, as in a sum, and need no buffer.
-#include "collectives/adasum.h"
+#include "kernels/adasum.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
-#include "collectives/arguments.h"
+#include "collectives/collectives.h"
 #include "collectives/trade.h"
-#include "kernels/adasum.h"
 
 namespace fusedcomm {
 namespace {
@@ -144,24 +143,14 @@ void by_trading_shards(const Channel& channel, Call& call, const Stream& tensors
 
 }  // namespace
 
-Job adasum(const Context& context, Stream tensors, std::string label) {
-  require_adasum(context.kernels, tensors.views());
-  require_writable(tensors);
-  return [&context, tensors = std::move(tensors), label = std::move(label)] {
-    const Channel& channel = context.channel;
-    const Signature signature{.collective = Collective::kAllReduce,
-                              .label = label,
-                              .op = ReduceOp::kAdasum,
-                              .streams = {&tensors, 1}};
-    Call call(context, signature);
-    if (channel.size() == 1) return;
-    Adasum adasum(context.kernels, tensors.views(), channel.size());
-    if (const auto peers = call.share({&tensors, 1})) {
-      in_shared_memory(channel, call, tensors, *peers, adasum);
-    } else {
-      by_trading_shards(channel, call, tensors, adasum);
-    }
-  };
+void adasum(const Context& context, Call& call, const Stream& tensors) {
+  const Channel& channel = context.channel;
+  Adasum adasum(context.kernels, tensors.views(), channel.size());
+  if (const auto peers = call.share({&tensors, 1})) {
+    in_shared_memory(channel, call, tensors, *peers, adasum);
+  } else {
+    by_trading_shards(channel, call, tensors, adasum);
+  }
 }
 
 }  // namespace fusedcomm

@@ -1,10 +1,7 @@
 // A chunk is the stretch of the stream that one round carries. A shard is one rank's share of a
 // chunk, which that rank alone reduces. A lane is the place in a slot for one rank's shard.
 #include <algorithm>
-#include <utility>
 
-#include "collectives/adasum.h"
-#include "collectives/arguments.h"
 #include "collectives/collectives.h"
 #include "collectives/reduction.h"
 
@@ -59,27 +56,19 @@ void pipelined(const Channel& channel, Call& call, const Stream& tensors, Reduct
 
 }  // namespace
 
-Job allreduce(const Context& context, Stream tensors, ReduceOp op, std::string label) {
-  if (op == ReduceOp::kAdasum) return adasum(context, std::move(tensors), std::move(label));
-  require_reducible(context, tensors, op);
-  return [&context, tensors = std::move(tensors), op, label = std::move(label)] {
-    const Channel& channel = context.channel;
-    const Signature signature{
-        .collective = Collective::kAllReduce, .label = label, .op = op, .streams = {&tensors, 1}};
-    Call call(context, signature);
-    Reduction reduction(context, tensors, tensors, op);
-    if (channel.size() == 1) return;
-    if (const auto peers = call.share({&tensors, 1})) {
-      // Shared: the stream is one chunk, and each rank writes its shard into every rank's tensors.
-      const Range shard = shard_of({0, tensors.bytes()}, channel.rank(), channel.size());
-      reduction.from_counterparts(shard, *peers, 0, true);
-      call.round();
-    } else if (tensors.bytes() * static_cast<std::size_t>(channel.size()) <= kOneRoundReadBytes) {
-      in_one_round(channel, call, tensors, reduction);
-    } else {
-      pipelined(channel, call, tensors, reduction);
-    }
-  };
+void allreduce(const Context& context, Call& call, const Stream& tensors, ReduceOp op) {
+  const Channel& channel = context.channel;
+  Reduction reduction(context, tensors, tensors, op);
+  if (const auto peers = call.share({&tensors, 1})) {
+    // Shared: the stream is one chunk, and each rank writes its shard into every rank's tensors.
+    const Range shard = shard_of({0, tensors.bytes()}, channel.rank(), channel.size());
+    reduction.from_counterparts(shard, *peers, 0, true);
+    call.round();
+  } else if (tensors.bytes() * static_cast<std::size_t>(channel.size()) <= kOneRoundReadBytes) {
+    in_one_round(channel, call, tensors, reduction);
+  } else {
+    pipelined(channel, call, tensors, reduction);
+  }
 }
 
 }  // namespace fusedcomm

@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "kernels/adasum.h"
+
 namespace fusedcomm {
 namespace {
 
@@ -24,16 +26,14 @@ void require_disjoint(const Stream& stream) {
   }
 }
 
-}  // namespace
-
-void require_one_per_rank(const Context& context, const Streams& streams) {
-  if (std::cmp_not_equal(streams.size(), context.channel.size())) {
-    throw std::invalid_argument("expected one entry for each of " +
-                                std::to_string(context.channel.size()) + " ranks, got " +
-                                std::to_string(streams.size()));
+void require_count(const Streams& streams, int count) {
+  if (std::cmp_not_equal(streams.size(), count)) {
+    throw std::invalid_argument("expected one entry for each of " + std::to_string(count) +
+                                " ranks, got " + std::to_string(streams.size()));
   }
 }
 
+// A rank's own part of a call is both an input and an output, and the two must match.
 void require_alike(const Stream& output, const Stream& input) {
   if (output.views().size() != input.views().size()) {
     throw std::invalid_argument("this rank's part has " + std::to_string(input.views().size()) +
@@ -48,16 +48,16 @@ void require_alike(const Stream& output, const Stream& input) {
   }
 }
 
-void require_reducible(const Context& context, const Stream& output, ReduceOp op) {
+void require_reducible(const Kernels& kernels, const Stream& output, ReduceOp op) {
   for (const View& view : output.views()) {
-    if (context.kernels.find_reduce(view.dtype(), op) == nullptr) {
+    if (kernels.find_reduce(view.dtype(), op) == nullptr) {
       throw std::invalid_argument(std::string("op ") + name(op) + " is not defined for " +
                                   view.describe());
     }
   }
-  require_writable(output);
 }
 
+// No element may be written twice.
 void require_writable(const Stream& output) {
   for (const View& view : output.views()) {
     if (view.expanded()) {
@@ -66,6 +66,49 @@ void require_writable(const Stream& output) {
     }
   }
   if (output.views().size() > 1) require_disjoint(output);
+}
+
+}  // namespace
+
+void Arguments::check(int rank, int size, const Kernels& kernels) const {
+  const auto me = static_cast<std::size_t>(rank);
+  const ReduceOp reduction = op.value_or(ReduceOp::kSum);
+  switch (collective) {
+    case Collective::kAllReduce:
+      if (reduction == ReduceOp::kAdasum) {
+        require_adasum(kernels, outputs.at(0).views());
+      } else {
+        require_reducible(kernels, outputs.at(0), reduction);
+      }
+      return require_writable(outputs[0]);
+    case Collective::kBroadcast:
+      if (const int from = root.value_or(0); from < 0 || from >= size) {
+        throw std::invalid_argument("root " + std::to_string(from) + " is not in a group of " +
+                                    std::to_string(size) + " ranks");
+      }
+      return require_count(root == rank ? inputs : outputs, 1);
+    case Collective::kAllGather:
+      require_count(outputs, size);
+      return require_alike(outputs[me], inputs.at(0));
+    case Collective::kReduceScatter:
+      require_count(inputs, size);
+      require_alike(outputs.at(0), inputs[me]);
+      require_reducible(kernels, outputs[0], reduction);
+      return require_writable(outputs[0]);
+    case Collective::kAllToAll:
+      require_count(outputs, size);
+      require_count(inputs, size);
+      return require_alike(outputs[me], inputs[me]);
+    default: return;
+  }
+}
+
+Signature Arguments::signature() const {
+  if (collective == Collective::kAllToAll) {
+    return {.collective = collective, .label = label, .sent = inputs, .received = outputs};
+  }
+  const bool by_inputs = collective == Collective::kReduceScatter || outputs.empty();
+  return {collective, label, op, root, by_inputs ? inputs : outputs};
 }
 
 }  // namespace fusedcomm

@@ -1,17 +1,35 @@
-// Checks that need no peer. Each throws std::invalid_argument.
 #pragma once
 
-#include "collectives/call.h"
+#include <optional>
+#include <string>
+
+#include "collectives/signature.h"
 #include "collectives/stream.h"
+#include "kernels/kernels.h"
 
 namespace fusedcomm {
 
-void require_one_per_rank(const Context& context, const Streams& streams);
-// A rank's own part of a call is both an input and an output, and the two must match.
-void require_alike(const Stream& output, const Stream& input);
-// The op must exist for every dtype, and the output must be writable.
-void require_reducible(const Context& context, const Stream& output, ReduceOp op);
-// No element may be written twice.
-void require_writable(const Stream& output);
+// One rank's side of a collective. Whatever it writes is in `outputs`.
+//
+//   allreduce       outputs[0] is reduced in place
+//   broadcast       the root's inputs[0] goes to the other ranks' outputs[0]
+//   allgather       outputs[r] receives rank r's inputs[0]
+//   reduce_scatter  rank r's outputs[0] receives the reduction of everyone's inputs[r]
+//   alltoall        inputs[r] goes to rank r, and outputs[r] comes from it
+//
+// Sizes may differ from one r to another.
+struct Arguments {
+  Collective collective;
+  Streams outputs{};
+  Streams inputs{};
+  std::optional<ReduceOp> op{};
+  std::optional<int> root{};
+  std::string label{};  // on which the ranks must agree too, and which errors show
+
+  // Throws std::invalid_argument for whatever one rank can tell is wrong.
+  void check(int rank, int size, const Kernels& kernels) const;
+  // It borrows from these arguments.
+  Signature signature() const;
+};
 
 }  // namespace fusedcomm

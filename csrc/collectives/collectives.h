@@ -1,30 +1,23 @@
-// Each function checks its arguments, throwing std::invalid_argument before anything is sent, and
-// returns the job that does the work. The tensors' memory must outlive the job. Ranks must also
-// agree on the label, which errors show.
 #pragma once
 
-#include <string>
-
+#include "collectives/arguments.h"
 #include "collectives/call.h"
-#include "collectives/stream.h"
 #include "shm/work_queue.h"
 
 namespace fusedcomm {
 
 using Job = WorkQueue::Job;
 
-// In place.
-Job allreduce(const Context& context, Stream tensors, ReduceOp op, std::string label);
-Job broadcast(const Context& context, Stream tensors, int root, std::string label);
+// Checks the arguments before anything is sent. The tensors' memory must outlive the job.
+Job make_job(const Context& context, Arguments arguments);
 
-// outputs[r] receives rank r's input. The ranks' sizes may differ.
-Job allgather(const Context& context, Streams outputs, Stream input, std::string label);
-// Rank r's output receives the reduction of everyone's inputs[r]. The ranks' sizes may differ.
-Job reduce_scatter(const Context& context, Stream output, Streams inputs, ReduceOp op,
-                   std::string label);
-// inputs[r] goes to rank r, and outputs[r] comes from it.
-Job alltoall(const Context& context, Streams outputs, Streams inputs, std::string label);
-
-Job barrier(const Context& context, std::string label);
+// What the jobs run, one to a file.
+void allreduce(const Context& context, Call& call, const Stream& tensors, ReduceOp op);
+void adasum(const Context& context, Call& call, const Stream& tensors);
+void broadcast(const Channel& channel, Call& call, const Stream& tensors, int root);
+void allgather(const Channel& channel, Call& call, const Streams& outputs, const Stream& input);
+void reduce_scatter(const Context& context, Call& call, const Stream& output, const Streams& inputs,
+                    ReduceOp op);
+void alltoall(const Channel& channel, Call& call, const Streams& outputs, const Streams& inputs);
 
 }  // namespace fusedcomm

@@ -183,11 +183,12 @@ void Mailbox::match(Message& message, Receipt receive) {
   const Envelope& envelope = message.envelope;
   const View& tensor = receive->tensor;
   if (envelope.bytes != tensor.bytes() || envelope.dtype != tensor.dtype()) {
-    channel_.fail("A message with tag " + std::to_string(envelope.tag) +
-                  " differs between ranks: " + name_ranks({message.source}) + " sent " +
-                  describe_values(envelope.bytes, envelope.dtype) + ", " + channel_.my_name() +
-                  " expected " + describe_values(tensor.bytes(), tensor.dtype()) +
-                  ". Both ends must pass the same dtype and number of elements.");
+    channel_.fail(Fault::mismatch(
+        "A message with tag " + std::to_string(envelope.tag), {message.source},
+        name_ranks({message.source}) + " sent " + describe_values(envelope.bytes, envelope.dtype) +
+            ", " + channel_.my_name() + " expected " +
+            describe_values(tensor.bytes(), tensor.dtype()),
+        "Both ends must pass the same dtype and number of elements."));
     return;
   }
   receive->source = message.source;
@@ -228,8 +229,9 @@ void Mailbox::watch_peers() {
     while (transfer->kind == Collective::kReceive && !transfer->done && advance()) {
     }
     if (transfer->done) continue;
-    channel_.fail(channel_.describe_departures(name(transfer->kind), transfer->awaited()));
-    return;
+    if (const auto fault = channel_.find_departures(name(transfer->kind), transfer->awaited())) {
+      return channel_.fail(*fault);
+    }
   }
 }
 

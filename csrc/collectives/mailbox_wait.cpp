@@ -36,8 +36,8 @@ bool Mailbox::wait(const Transfer& transfer, InterruptCheck check,
     if (transfer.done || transfer.progress != before) {
       patience = {};
     } else if (patience.waited() >= channel_.timeout()) {
-      channel_.fail(channel_.describe_timeout(name(transfer.kind), transfer.awaited(),
-                                              channel_.timeout().count()));
+      channel_.fail(channel_.explain_timeout(name(transfer.kind), transfer.awaited(),
+                                             channel_.timeout().count()));
     }
     if (check == nullptr || Clock::now() - checked < kWatchInterval) continue;
     checked = Clock::now();

@@ -73,8 +73,8 @@ struct Camp {
   std::vector<int> ranks;
 };
 
-std::string first_disagreement(std::span<const std::string_view> claims,
-                               std::span<const int> job_ranks) {
+std::vector<Camp> first_disagreement(std::span<const std::string_view> claims,
+                                     std::span<const int> job_ranks) {
   std::vector<std::string> topics;
   std::unordered_map<std::string, std::vector<Camp>> camps_by_topic;
   for (std::size_t peer = 0; peer < claims.size(); ++peer) {
@@ -88,15 +88,9 @@ std::string first_disagreement(std::span<const std::string_view> claims,
     }
   }
   for (const std::string& topic : topics) {
-    const std::vector<Camp>& camps = camps_by_topic[topic];
-    if (camps.size() < 2) continue;
-    std::string text;
-    for (const Camp& camp : camps) {
-      text += (text.empty() ? "" : ", ") + name_ranks(camp.ranks) + " " + camp.claim.wording;
-    }
-    return text;
+    if (camps_by_topic[topic].size() > 1) return camps_by_topic[topic];
   }
-  return "a dtype or shape differs far down a list of thousands of tensors";
+  return {};
 }
 
 }  // namespace
@@ -112,13 +106,22 @@ std::string write_claims(const Signature& signature, int rank, std::span<const i
   return all;
 }
 
-std::string compare_claims(const std::string& call, std::span<const std::string_view> claims,
-                           std::span<const int> job_ranks) {
-  return call + " differs between ranks: " + first_disagreement(claims, job_ranks) +
-         ". Every rank must make the same call.";
+Fault compare_claims(const std::string& call, std::span<const std::string_view> claims,
+                     std::span<const int> job_ranks) {
+  const std::vector<Camp> camps = first_disagreement(claims, job_ranks);
+  const auto largest =
+      std::ranges::max_element(camps, {}, [](const Camp& camp) { return camp.ranks.size(); });
+  std::vector<int> odd;
+  std::string text;
+  for (const Camp& camp : camps) {
+    text += (text.empty() ? "" : ", ") + name_ranks(camp.ranks) + " " + camp.claim.wording;
+    if (&camp != &*largest) odd.insert(odd.end(), camp.ranks.begin(), camp.ranks.end());
+  }
+  if (text.empty()) text = "a dtype or shape differs far down a list of thousands of tensors";
+  return Fault::mismatch(call, odd, text, "Every rank must make the same call.");
 }
 
-std::string explain_mismatch(Channel& channel, const Signature& signature) {
+Fault explain_mismatch(Channel& channel, const Signature& signature) {
   const std::string mine = write_claims(signature, channel.rank(), channel.job_ranks());
   std::memcpy(channel.outbox(), mine.data(), mine.size());
   channel.round({.extent = mine.size()});

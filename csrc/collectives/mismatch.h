@@ -11,12 +11,12 @@ namespace fusedcomm {
 
 // A rank's signature in words, for comparing with the other ranks'.
 std::string write_claims(const Signature& signature, int rank, std::span<const int> job_ranks);
-// The error for `call`, from every rank's claims.
-std::string compare_claims(const std::string& call, std::span<const std::string_view> claims,
-                           std::span<const int> job_ranks);
+// From every rank's claims. The ranks at fault are those outside the largest camp.
+Fault compare_claims(const std::string& call, std::span<const std::string_view> claims,
+                     std::span<const int> job_ranks);
 
 // Finds out how the ranks' calls differ, and says so. All ranks have seen the same stamps, so all
 // are here, and can spend one more round on telling each other their signatures in words.
-std::string explain_mismatch(Channel& channel, const Signature& signature);
+Fault explain_mismatch(Channel& channel, const Signature& signature);
 
 }  // namespace fusedcomm

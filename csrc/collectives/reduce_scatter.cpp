@@ -1,8 +1,5 @@
 // A slot has one lane per rank. In each round, lane r carries the next chunk of the input for rank
 // r, and rank r reduces that lane of every slot.
-#include <utility>
-
-#include "collectives/arguments.h"
 #include "collectives/collectives.h"
 #include "collectives/reduction.h"
 
@@ -25,37 +22,28 @@ bool can_write_directly(const Stream& output, const Streams& inputs, std::size_t
 
 }  // namespace
 
-Job reduce_scatter(const Context& context, Stream output, Streams inputs, ReduceOp op,
-                   std::string label) {
-  require_one_per_rank(context, inputs);
-  require_alike(output, inputs[context.channel.rank()]);
-  require_reducible(context, output, op);
-  return [&context, output = std::move(output), inputs = std::move(inputs), op,
-          label = std::move(label)] {
-    const Channel& channel = context.channel;
-    const auto me = static_cast<std::size_t>(channel.rank());
-    const Signature signature{
-        .collective = Collective::kReduceScatter, .label = label, .op = op, .streams = inputs};
-    Call call(context, signature);
-    Reduction reduction(context, output, inputs[me], op);
-    const bool direct = can_write_directly(output, inputs, me);
-    if (const auto peers = direct ? call.share(inputs) : std::nullopt) {
-      reduction.from_counterparts({0, output.bytes()}, *peers, me, false);
-      call.round();
-      return;
+void reduce_scatter(const Context& context, Call& call, const Stream& output, const Streams& inputs,
+                    ReduceOp op) {
+  const Channel& channel = context.channel;
+  const auto me = static_cast<std::size_t>(channel.rank());
+  Reduction reduction(context, output, inputs[me], op);
+  const bool direct = can_write_directly(output, inputs, me);
+  if (const auto peers = direct ? call.share(inputs) : std::nullopt) {
+    reduction.from_counterparts({0, output.bytes()}, *peers, me, false);
+    call.round();
+    return;
+  }
+  const std::size_t lane_bytes = call.lane_bytes();
+  const std::size_t total = longest(inputs);
+  Range chunk{0, 0};
+  do {
+    chunk = {chunk.end, chunk.end + lane_bytes};
+    for (std::size_t peer = 0; peer < inputs.size(); ++peer) {
+      if (peer != me) inputs[peer].read(chunk, channel.outbox() + peer * lane_bytes);
     }
-    const std::size_t lane_bytes = call.lane_bytes();
-    const std::size_t total = longest(inputs);
-    Range chunk{0, 0};
-    do {
-      chunk = {chunk.end, chunk.end + lane_bytes};
-      for (std::size_t peer = 0; peer < inputs.size(); ++peer) {
-        if (peer != me) inputs[peer].read(chunk, channel.outbox() + peer * lane_bytes);
-      }
-      call.round();
-      reduction.from_inboxes(chunk, me * lane_bytes, false);
-    } while (chunk.end < total);
-  };
+    call.round();
+    reduction.from_inboxes(chunk, me * lane_bytes, false);
+  } while (chunk.end < total);
 }
 
 }  // namespace fusedcomm

@@ -5,8 +5,6 @@
 #include <span>
 #include <utility>
 
-#include "shm/error.h"
-
 namespace fusedcomm {
 
 struct Channel::Slot {
@@ -155,23 +153,24 @@ void Channel::sleep_until_complete() {
     if (interrupt_check_ != nullptr) interrupt_check_();
     throw_if_failed();
 
-    std::string trouble = describe_departures(current_call(), options_.job_ranks);
-    if (trouble.empty() && patience.waited() >= options_.timeout) {
-      trouble = describe_timeout(current_call(), absent_job_ranks(), options_.timeout.count());
+    std::optional<Fault> trouble = find_departures(current_call(), options_.job_ranks);
+    if (!trouble && patience.waited() >= options_.timeout) {
+      trouble = explain_timeout(current_call(), absent_job_ranks(), options_.timeout.count());
     }
     // Look again: a peer may have completed this round and only then left.
     if (complete()) return;
-    if (!trouble.empty()) fail(trouble);
+    if (trouble) fail(*trouble);
     throw_if_failed();
   }
 }
 
 // Deaths come first, since other ranks' failures and exits usually follow from them.
-std::string Channel::describe_departures(const std::string& call,
-                                         const std::vector<int>& awaited) const {
+std::optional<Fault> Channel::find_departures(const std::string& call,
+                                              const std::vector<int>& awaited) const {
+  const int me = job_rank(rank());
   std::vector<int> dead;
   std::vector<int> left;
-  std::string failure;
+  std::optional<Fault> relayed;
   for (int peer = 0; peer < size(); ++peer) {
     if (peer == rank()) continue;
     const Presence found = presence(peer);
@@ -179,39 +178,41 @@ std::string Channel::describe_departures(const std::string& call,
     if (found == Presence::kLeft && std::ranges::count(awaited, job_rank(peer)) > 0) {
       left.push_back(job_rank(peer));
     }
-    if (found == Presence::kFailed && failure.empty()) {
-      failure = name_ranks({job_rank(peer)}) + " stopped: " + part(peer).lifeline.failure();
+    if (found == Presence::kFailed && !relayed) {
+      relayed = part(peer).lifeline.failure().relayed(call, me, job_rank(peer));
     }
   }
-  if (dead.empty() && left.empty() && failure.empty()) return {};
-  const std::string start = call + " cannot finish on " + my_name() + ": ";
-  if (!dead.empty()) return start + describe_death(dead);
-  if (!failure.empty()) return start + failure;
-  return start + describe_exit(left);
+  if (!dead.empty()) return Fault::died(call, me, dead);
+  if (relayed || left.empty()) return relayed;
+  return Fault::left(call, me, left);
 }
 
-std::string Channel::describe_timeout(const std::string& call, const std::vector<int>& awaited,
-                                      double seconds) const {
-  std::string history;
+Fault Channel::explain_timeout(const std::string& call, const std::vector<int>& awaited,
+                               double seconds) const {
+  std::vector<Sighting> sightings;
   for (int peer = 0; peer < size(); ++peer) {
     if (std::ranges::count(awaited, job_rank(peer)) == 0) continue;
     const std::uint64_t last = part(peer).last_call.load(std::memory_order_relaxed);
-    history += (history.empty() ? "" : "; ") + name_ranks({job_rank(peer)});
-    history += last == 0
-                   ? " has entered no call yet"
-                   : std::string(" last entered ") + name(static_cast<Collective>(last & 0xff));
-    if (last >> 8 != 0) history += " #" + std::to_string(last >> 8);
+    std::string text = last == 0 ? "" : name(static_cast<Collective>(last & 0xff));
+    if (last >> 8 != 0) text += " #" + std::to_string(last >> 8);
+    sightings.push_back({{job_rank(peer)}, text});
   }
-  return describe_absence(call, job_rank(rank()), seconds, awaited, history);
+  return Fault::timed_out(call, job_rank(rank()), seconds, sightings);
 }
 
-void Channel::fail(const std::string& reason) {
+void Channel::fail(const Fault& fault) {
   const std::scoped_lock lock(mutex_);
   if (failed()) return;
-  failure_ = reason;
+  failure_ = fault;
   failed_.store(true);
-  lifeline().report_failure(reason);
+  lifeline().report_failure(fault);
   part(0).bell.ring();
+}
+
+void Channel::fail(const std::string& reason) { fail(Fault::aborted({job_rank(rank())}, reason)); }
+
+std::optional<Fault> Channel::failure() const {
+  return failed() ? std::optional(failure_) : std::nullopt;
 }
 
 void Channel::throw_if_failed() const {

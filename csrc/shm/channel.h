@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "shm/bell.h"
+#include "shm/error.h"
 #include "shm/lifeline.h"
 #include "shm/pipe.h"
 #include "shm/segment.h"
@@ -99,8 +100,11 @@ class Channel {
   void set_attended(bool attended) { attended_.store(attended, std::memory_order_relaxed); }
 
   // Any thread. The first reason stands; peers and all later rounds report it.
+  void fail(const Fault& fault);
+  // With this rank as the cause.
   void fail(const std::string& reason);
   bool failed() const { return failed_.load(std::memory_order_acquire); }
+  std::optional<Fault> failure() const;
   void throw_if_failed() const;
   // Any thread. The ranks that have not reached the round that this one posted last.
   std::vector<int> absent_ranks() const;
@@ -112,11 +116,12 @@ class Channel {
 
   // Any thread.
   Presence presence(int rank) const;
-  // Any thread. Why `call` cannot finish, given the job ranks that it waits for. The first is empty
-  // while everyone is there.
-  std::string describe_departures(const std::string& call, const std::vector<int>& awaited) const;
-  std::string describe_timeout(const std::string& call, const std::vector<int>& awaited,
-                               double seconds) const;
+  // Any thread. Why `call` cannot finish, given the job ranks that it waits for. The first is
+  // nothing while everyone is there.
+  std::optional<Fault> find_departures(const std::string& call,
+                                       const std::vector<int>& awaited) const;
+  Fault explain_timeout(const std::string& call, const std::vector<int>& awaited,
+                        double seconds) const;
 
  private:
   struct Slot;
@@ -142,7 +147,7 @@ class Channel {
   mutable std::mutex mutex_;
   std::string outer_call_;
   std::atomic<bool> failed_{false};
-  std::string failure_;  // written once, before failed_
+  Fault failure_;  // written once, before failed_
 };
 
 }  // namespace fusedcomm

@@ -1,25 +1,63 @@
+// What can go wrong between ranks, and the words for it, whichever transport finds it.
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 namespace fusedcomm {
 
+// What is known of ranks that keep another one waiting.
+struct Sighting {
+  std::vector<int> ranks;
+  std::string call;     // the last that they entered, if any
+  bool silent = false;  // they are on another host, and did not answer
+};
+
+// Why a group is lost. Ranks are those of the whole job; `observer` is the one that reports.
+struct Fault {
+  enum class Kind : std::uint8_t { kAborted, kDied, kLeft, kDisconnected, kAbsent, kMismatch };
+
+  Kind kind = Kind::kAborted;
+  std::vector<int> ranks;  // those that caused it
+  std::string call;        // that could not finish, if there was one
+  std::string message;
+
+  static Fault aborted(std::vector<int> ranks, std::string reason);
+  static Fault died(const std::string& call, int observer, const std::vector<int>& ranks);
+  static Fault left(const std::string& call, int observer, const std::vector<int>& ranks);
+  static Fault disconnected(const std::string& call, int observer, int peer);
+  static Fault timed_out(const std::string& call, int observer, double seconds,
+                         const std::vector<Sighting>& awaited);
+  static Fault never_joined(int observer, double seconds, const std::vector<int>& ranks);
+  static Fault mismatch(const std::string& call, std::vector<int> ranks,
+                        const std::string& difference, const std::string& cure);
+  // The same kind and ranks, as seen by a rank that was waiting for `peer` when that one failed.
+  Fault relayed(const std::string& own_call, int observer, int peer) const;
+
+  // For another process. Text that was cut short loses only the end of the message.
+  std::string encode() const;
+  static Fault decode(std::string_view text);
+};
+
+const char* name(Fault::Kind kind);
+
 // Communication failed for good. Bad arguments are std::invalid_argument, and harm nothing.
 class CommError : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit CommError(Fault fault) : std::runtime_error(fault.message), fault_(std::move(fault)) {}
+  explicit CommError(std::string reason) : CommError(Fault::aborted({}, std::move(reason))) {}
+
+  const Fault& fault() const { return fault_; }
+
+ private:
+  Fault fault_;
 };
 
 // "rank 2", or "ranks 0-3, 5".
 std::string name_ranks(std::vector<int> ranks);
-
-// The same words for a fault, whichever transport found it.
-std::string describe_death(const std::vector<int>& ranks);
-std::string describe_exit(const std::vector<int>& ranks);
-// `history` says what the absent ranks did last.
-std::string describe_absence(const std::string& call, int rank, double seconds,
-                             const std::vector<int>& absent, const std::string& history);
 
 }  // namespace fusedcomm

@@ -4,8 +4,6 @@
 #include <cstring>
 #include <system_error>
 
-#include "shm/error.h"
-
 namespace fusedcomm {
 
 void Lifeline::hold() {
@@ -27,8 +25,8 @@ void Lifeline::release() {
   pthread_mutex_unlock(&mutex_);
 }
 
-void Lifeline::report_failure(const std::string& reason) {
-  reason.copy(failure_.data(), failure_.size() - 1);
+void Lifeline::report_failure(const Fault& fault) {
+  fault.encode().copy(failure_.data(), failure_.size() - 1);
   depart(Presence::kFailed);
 }
 
@@ -44,8 +42,8 @@ Presence Lifeline::probe() {
   return presence_.load(std::memory_order_acquire);
 }
 
-std::string Lifeline::failure() const {
-  return {failure_.data(), strnlen(failure_.data(), failure_.size())};
+Fault Lifeline::failure() const {
+  return Fault::decode({failure_.data(), strnlen(failure_.data(), failure_.size())});
 }
 
 // The first departure stands: a rank that fails and then exits is reported with its reason.

@@ -5,7 +5,8 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <string>
+
+#include "shm/error.h"
 
 namespace fusedcomm {
 
@@ -23,11 +24,11 @@ class Lifeline {
   void release();
 
   // The owner says, at most once, why it will not take part any more.
-  void report_failure(const std::string& reason);
+  void report_failure(const Fault& fault);
 
   Presence probe();
   // Valid after probe() gave kFailed.
-  std::string failure() const;
+  Fault failure() const;
 
  private:
   void depart(Presence how);

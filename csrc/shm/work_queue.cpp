@@ -132,7 +132,7 @@ void WorkQueue::run_next(Lock& lock, InterruptCheck check) {
     job();
     success = true;
   } catch (const CommError& error) {
-    channel_.fail(error.what());
+    channel_.fail(error.fault());
   } catch (const std::bad_alloc&) {
     channel_.fail(channel_.current_call() + " ran out of memory on " + channel_.my_name() + ".");
   } catch (...) {

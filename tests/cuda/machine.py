@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm
+from fusedcomm.backend import work
 from fusedcomm.comm.cuda import system
 
 ON_GPU = os.environ.get("FUSEDCOMM_TEST_GPU") == "1"
@@ -57,6 +58,7 @@ def take_device(card=0, variant="plain"):
     system.keep_for = lambda stream, tensor: None
     system.queue = lambda device: contextlib.nullcontext((0, 0))
     system.nccl_group = LikeNccl
+    work.Future = lambda devices: torch.futures.Future()
     return torch.device("cpu")
 
 

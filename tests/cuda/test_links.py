@@ -279,7 +279,7 @@ def test_nccl_launches_at_once_and_is_aborted_when_a_peer_fails(fault):
     def body(rank, device):
         comm, side = world_communicator(), world_communicator().new_channel()
         comm.allreduce([torch.ones(1)])
-        comm._lane.link._group = stuck = Stuck()
+        comm.transport._launcher.link._group = stuck = Stuck()
         system.mark = lambda device: stuck
         if rank == 1:
             side.barrier()

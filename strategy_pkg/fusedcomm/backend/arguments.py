@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedcomm._torch_private import premul_factor
 from fusedcomm.comm import Communicator, Op
-from fusedcomm.comm.streams import Marks, follow, mark
+from fusedcomm.comm.streams import Marks, devices_of, follow, mark
 
 # A ReduceOp and its bare kind both hash to the kind's number, which is the fastest way to get it.
 OPS: dict[int, Op] = {
@@ -135,7 +135,7 @@ class Arguments:
         with torch.inference_mode():
             for tensor, copy in self._copies:
                 tensor.copy_(copy.view(tensor.shape))
-        done = mark({tensor.device for tensor, _ in self._copies if tensor.is_cuda})
+        done = mark(devices_of(tensor for tensor, _ in self._copies))
         follow(done, [tensor for pair in self._copies for tensor in pair])
         return done
 

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from fusedcomm._torch_private import PythonProcessGroup, native_work_for_join
 from fusedcomm.backend.arguments import OPS, Arguments, is_blocking
-from fusedcomm.backend.work import Joined, Work
+from fusedcomm.backend.work import ThenWriteBack, Work
 from fusedcomm.comm import DONE, CommError, Communicator, Handle, connect
 from fusedcomm.comm.sparse import sparse_sum
+from fusedcomm.comm.transport import Joined
 from fusedcomm.comm.worker import Unfinished, Worker
 
 
@@ -231,7 +232,7 @@ class ProcessGroup(PythonProcessGroup):
         self, handle: Handle, outputs: list[Tensor], opts: Any, args: Arguments | None = None
     ) -> Work | None:
         if args and args.has_stand_ins():
-            handle = Joined([handle], args.write_back)
+            handle = ThenWriteBack(handle, args.write_back)
             if is_blocking(opts):
                 handle.wait()
             else:

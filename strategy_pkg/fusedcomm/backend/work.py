@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from fusedcomm.comm import CommError, Handle
-from fusedcomm.comm.streams import Marks, follow
+from fusedcomm.comm.streams import Marks, devices_of, follow
+from fusedcomm.comm.transport import Joined
 from fusedcomm.comm.worker import Worker
 
 
@@ -62,7 +63,7 @@ class Work(dist.Work):
         if self._future is None:
             # Future.set_exception crashes DDP's reducer; an error raised in a callback does not.
             # Given the devices, a future orders its waiters' streams after its callback's.
-            devices = {tensor.device for tensor in self._outputs if tensor.is_cuda}
+            devices = devices_of(self._outputs)
             ended: Future[None] = Future(devices=list(devices))
             handle, outputs, notifier = self._handle, self._outputs, self._notifier
             self._future = ended.then(lambda _: outputs if handle.wait() else [])
@@ -77,16 +78,17 @@ class Work(dist.Work):
         return self._future
 
 
-class Joined(Handle):
-    """Several handles as one, and a last step for whoever first finds that they succeeded."""
+class ThenWriteBack(Joined):
+    """A call and a last step, which is for whoever first finds that the call succeeded."""
 
-    def __init__(self, handles: Sequence[Handle], then: Callable[[], Marks] | None = None) -> None:
-        self._handles, self._then = handles, then
+    def __init__(self, handle: Handle, then: Callable[[], Marks]) -> None:
+        self.parts = [handle]
+        self._then: Callable[[], Marks] | None = then
         self._done: Marks = {}
         self._lock = threading.Lock()
 
     def wait(self, timeout: float | None = None) -> bool:
-        if not all(handle.wait(timeout) for handle in self._handles):
+        if not super().wait(timeout):
             return False
         with self._lock:
             then, self._then = self._then, None
@@ -96,12 +98,8 @@ class Joined(Handle):
         return True
 
     def finished(self) -> bool:
-        if not all(handle.finished() for handle in self._handles):
+        if not super().finished():
             return False
         with contextlib.suppress(CommError):
             self.wait()
         return True
-
-    def explain_delay(self, seconds: float) -> str:
-        late = next((h for h in self._handles if not h.finished()), self._handles[-1])
-        return late.explain_delay(seconds)

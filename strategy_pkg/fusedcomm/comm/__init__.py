@@ -1,7 +1,9 @@
-"""The Communicator interface, and the transports behind it."""
+"""The Communicator, and the transports behind it."""
 
-from fusedcomm._core import CommError, name_ranks
-from fusedcomm.comm.communicator import DONE, Communicator, Handle, Op
+from fusedcomm._core import CommError, Fault, name_ranks
+from fusedcomm.comm.call import Op
+from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.connect import connect
+from fusedcomm.comm.transport import DONE, Handle
 
-__all__ = ["DONE", "CommError", "Communicator", "Handle", "Op", "connect", "name_ranks"]
+__all__ = ["DONE", "CommError", "Communicator", "Fault", "Handle", "Op", "connect", "name_ranks"]

@@ -2,7 +2,8 @@
 
 import torch
 
-from fusedcomm.comm.communicator import Communicator, Tensors
+from fusedcomm.comm.call import Tensors
+from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.gather import allgather_bytes
 from fusedcomm.comm.native import kernels
 
@@ -12,12 +13,6 @@ ADASUM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 @torch.inference_mode()
 def adasum_allreduce(comm: Communicator, tensors: Tensors, label: str = "") -> None:
     """A blocking collective, in place. Each rank combines one shard of every tensor, on the CPU."""
-    for tensor in tensors:
-        if tensor.dtype not in ADASUM_DTYPES:
-            raise ValueError(
-                f"all_reduce on rank {comm.job_ranks[comm.rank]}: Adasum takes float16, bfloat16, "
-                f"float32 or float64, not {str(tensor.dtype)[6:]}{list(tensor.shape)}."
-            )
     if comm.size == 1:
         return
     ranks = range(comm.size)

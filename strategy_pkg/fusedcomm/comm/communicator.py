@@ -1,42 +1,19 @@
-"""What every transport offers, and all that the layers above may use."""
+"""All that the layers above use to communicate, whichever transport carries it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fusedcomm.comm.trace import instrument
-
-Op = Literal["sum", "average", "product", "min", "max", "band", "bor", "bxor", "adasum"]
-Tensors = Sequence[Tensor]
-
-
-class Handle:
-    """A call that has been started. This base class is one that has already ended."""
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Raises if it failed. Returns False if `timeout` seconds pass first, and harms nothing."""
-        return True
-
-    def finished(self) -> bool:
-        """Whether `wait` would return or raise at once."""
-        return True
-
-    def source(self) -> int:
-        """The rank whose message a finished receive took."""
-        raise ValueError("Only a receive that has finished has a source.")
-
-    def explain_delay(self, seconds: float) -> str:
-        """Whom a `wait` of this length was still waiting for when it returned False."""
-        raise NotImplementedError
+from fusedcomm._core import Fault
+from fusedcomm.comm import trace
+from fusedcomm.comm.call import Call, Op, Tensors
+from fusedcomm.comm.gather import allgather_object
+from fusedcomm.comm.transport import Handle, Transport
 
 
-DONE = Handle()
-
-
-class Communicator(ABC):
+class Communicator:
     """One ordered channel of collectives among a fixed set of ranks.
 
     Every rank makes the same calls in the same order, from any thread. A call takes a list of
@@ -48,37 +25,45 @@ class Communicator(ABC):
     raise the same from every later call.
     """
 
-    rank: int
-    size: int
-    job_ranks: Sequence[int]  # each rank's number in the whole job, which errors use
-    timeout: float
+    def __init__(self, transport: Transport, traced: bool = True) -> None:
+        """One transport's calls on another are not `traced`."""
+        self.transport, self._traced = transport, traced
+        self.job_ranks = transport.job_ranks  # each rank's number in the whole job, as errors use
+        self.rank, self.size = transport.rank, len(self.job_ranks)
+        self.timeout, self.spans_hosts = transport.timeout, transport.spans_hosts
 
-    def __init_subclass__(cls) -> None:
-        instrument(cls)
+    def start(self, call: Call, blocking: bool) -> Handle:
+        try:
+            if trace.is_on() and self._traced:
+                return trace.start(self.transport, call, blocking)
+            return self.transport.start(call, blocking)
+        except ValueError as error:
+            raise self.refusal(call.kind, error) from None
 
-    @abstractmethod
     def allreduce(
         self, tensors: Tensors, op: Op = "sum", label: str = "", blocking: bool = True
     ) -> Handle:
         """In place. All ranks get the same bits."""
+        return self.start(Call("all_reduce", (tensors,), (), label, op), blocking)
 
     def allreduce_now(self, tensor: Tensor, op: Op) -> None:
         """A blocking `allreduce`, by the transport's shortest path."""
-        self.allreduce([tensor], op)
+        if trace.is_on() or not self.transport.try_allreduce(tensor, op):
+            self.allreduce([tensor], op)
 
-    @abstractmethod
     def broadcast(
         self, tensors: Tensors, root: int = 0, label: str = "", blocking: bool = True
     ) -> Handle:
         """In place."""
+        outputs, inputs = ([], [tensors]) if root == self.rank else ([tensors], [])
+        return self.start(Call("broadcast", outputs, inputs, label, None, root), blocking)
 
-    @abstractmethod
     def allgather(
         self, outputs: Sequence[Tensors], inputs: Tensors, label: str = "", blocking: bool = True
     ) -> Handle:
         """`outputs[r]` receives rank r's inputs. Shapes may differ from rank to rank."""
+        return self.start(Call("all_gather", outputs, (inputs,), label), blocking)
 
-    @abstractmethod
     def reduce_scatter(
         self,
         outputs: Tensors,
@@ -88,8 +73,8 @@ class Communicator(ABC):
         blocking: bool = True,
     ) -> Handle:
         """Rank r's outputs receive the reduction of all ranks' `inputs[r]`, which may be empty."""
+        return self.start(Call("reduce_scatter", (outputs,), inputs, label, op), blocking)
 
-    @abstractmethod
     def alltoall(
         self,
         outputs: Sequence[Tensors],
@@ -98,75 +83,80 @@ class Communicator(ABC):
         blocking: bool = True,
     ) -> Handle:
         """`inputs[r]` goes to rank r and `outputs[r]` comes from it. Either may be empty."""
+        return self.start(Call("all_to_all", outputs, inputs, label), blocking)
 
-    @abstractmethod
     def barrier(self, label: str = "", blocking: bool = True) -> Handle:
         """Ends when all ranks have entered it and all earlier calls have ended."""
+        return self.start(Call("barrier", (), (), label), blocking)
 
-    @abstractmethod
     def send(self, tensor: Tensor, peer: int, tag: int = 0) -> Handle:
         """Never blocking, and outside the order of collectives, so a barrier does not imply it."""
+        self._require_member("send", "destination", peer)
+        return self.start(Call("send", (), [[tensor]], "", None, peer, tag), False)
 
-    @abstractmethod
     def recv(self, tensor: Tensor, peer: int | None, tag: int = 0) -> Handle:
         """Takes the oldest message with this tag from `peer`, or from any other rank if None.
 
         The message must have the tensor's dtype and number of elements.
         """
+        self._require_member("recv", "source", peer or 0)
+        return self.start(Call("recv", [[tensor]], (), "", None, peer, tag), False)
 
-    @abstractmethod
     def new_channel(self) -> "Communicator":
         """A blocking collective. The same ranks, with an order of calls of their own."""
+        exchange = partial(allgather_object, self, label="making a channel")
+        return Communicator(self.transport.new_channel(exchange), self._traced)
 
     def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A blocking collective. An uninitialised tensor that this channel moves at its fastest.
 
         It stays valid after `close`.
         """
-        return torch.empty(numel, dtype=dtype, device=device)
+        label = f"allocating {numel * dtype.itemsize} bytes"
+        exchange = partial(allgather_object, self, label=label)
+        return self.transport.allocate(numel, dtype, device, exchange)
+
+    def counterparts(self, tensor: Tensor) -> list[int] | None:
+        """If all ranks share a tensor from `allocate`: the address of each one's, from here."""
+        return self.transport.counterparts(tensor)
 
     def ordered_launches(self) -> int:
         """How many calls so far must keep one order on all ranks, across all channels."""
-        return 0
+        return self.transport.ordered_launches()
 
-    @abstractmethod
     def absent_ranks(self) -> list[int]:
         """The ranks for which the running collective is known to be waiting. Never blocks."""
+        return self.transport.health().absent
 
-    @abstractmethod
     def dead_ranks(self) -> list[int]:
         """The job ranks that are known to have died. Never blocks."""
+        return self.transport.health().dead
 
-    @abstractmethod
-    def failure(self) -> str:
-        """What later calls will raise, or nothing. Never blocks."""
+    def failure(self) -> Fault | None:
+        """What later calls will raise. Never blocks."""
+        return self.transport.health().fault
 
-    @abstractmethod
     def drain(self) -> None:
         """Waits for every collective that this rank has started."""
+        self.transport.drain()
 
-    @abstractmethod
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: Fault | str) -> None:
         """Makes running and later calls raise, here and on the peers. Never blocks."""
+        if isinstance(reason, str):
+            reason = Fault.aborted([self.job_ranks[self.rank]], reason)
+        self.transport.abort(reason)
 
-    @abstractmethod
     def close(self) -> None:
         """Leaves without waiting for peers. Unfinished calls fail."""
+        self.transport.close()
 
-    @abstractmethod
     def describe(self) -> str:
         """The transport and kernels in use, in a few words."""
+        return self.transport.describe()
 
     def refusal(self, call: str, problem: object) -> ValueError:
         return ValueError(f"{call} on rank {self.job_ranks[self.rank]}: {problem}.")
 
-    def require_rank(self, role: str, rank: int) -> None:
+    def _require_member(self, call: str, role: str, rank: int) -> None:
         if not 0 <= rank < self.size:
-            raise ValueError(f"{role} {rank} is not in a group of {self.size} ranks")
-
-    def sources(self, peer: int | None) -> list[int]:
-        """The ranks that a receive from `peer` may hear from."""
-        if peer is None:
-            return [rank for rank in range(self.size) if rank != self.rank]
-        self.require_rank("source", peer)
-        return [peer]
+            raise self.refusal(call, f"{role} {rank} is not in a group of {self.size} ranks")

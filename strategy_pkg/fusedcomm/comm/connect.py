@@ -9,12 +9,13 @@ import torch.distributed as dist
 from fusedcomm import _core
 from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
-from fusedcomm.comm.cuda.communicator import CudaCommunicator
+from fusedcomm.comm.cuda.transport import CudaTransport
 from fusedcomm.comm.handshake import CannotShare
-from fusedcomm.comm.host import HostCommunicator
-from fusedcomm.comm.network.hierarchy import HierarchicalCommunicator
+from fusedcomm.comm.host import HostTransport
+from fusedcomm.comm.network.transport import NetworkTransport
 from fusedcomm.comm.places import Place, cores_per_rank, group_by_host, this_place
 from fusedcomm.comm.store_exchange import StoreExchange
+from fusedcomm.comm.transport import Transport
 
 
 def connect(
@@ -33,22 +34,22 @@ def connect(
     # A subgroup does not see the job's other ranks. The launcher's thread count does.
     cores = min(cores_per_rank(places, rank), torch.get_num_threads())
 
-    def over(hosts: list[list[int]]) -> Communicator:
+    def over(hosts: list[list[int]]) -> Transport:
         if (most := max(map(len, hosts))) > _core.MAX_RANKS:
             raise ValueError(
                 f"At most {_core.MAX_RANKS} ranks can share a host, not {most}. "
                 "Divide them with FUSEDCOMM_HOST."
             )
         if len(hosts) == 1:
-            return HostCommunicator(exchange, rank, job_ranks, timeout, cores)
-        return HierarchicalCommunicator(exchange, store, rank, job_ranks, hosts, timeout, cores)
+            return HostTransport(exchange, rank, job_ranks, timeout, cores)
+        return NetworkTransport(exchange, store, rank, job_ranks, hosts, timeout, cores)
 
     try:
-        comm = over(group_by_host(places))
+        transport = over(group_by_host(places))
     except CannotShare as error:
         if rank == 0:
             warnings.warn(f"{error} All ranks use gloo instead, which is slower.", stacklevel=1)
-        comm = over([[alone] for alone in range(len(places))])
+        transport = over([[alone] for alone in range(len(places))])
     # The rank that serves the store must not exit while another is still reading from it.
-    comm.barrier("start-up")
-    return CudaCommunicator(comm, store) if system.has_devices() else comm
+    Communicator(transport).barrier("start-up")
+    return Communicator(CudaTransport(transport, store) if system.has_devices() else transport)

@@ -1,12 +1,17 @@
 """Allgathers whose sizes the receivers do not know beforehand. All are blocking."""
 
+from __future__ import annotations
+
 import pickle
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fusedcomm.comm.communicator import Communicator, Tensors
+from fusedcomm.comm.call import Tensors
+
+if TYPE_CHECKING:
+    from fusedcomm.comm.communicator import Communicator
 
 _LENGTH_BYTES = 8
 _FIRST_BYTES = 512  # messages that fit take one collective, and longer ones two

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from fusedcomm._core import CommError, Segment, name_ranks
+from fusedcomm._core import CommError, Fault, Segment, name_ranks
+from fusedcomm.comm.transport import Exchange
 
 T = TypeVar("T")
-Exchange = Callable[[Any], list[Any]]  # an allgather of values that JSON can hold
 
 # Another transport would run short of the same things.
 _SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.EAGAIN)
@@ -31,15 +31,14 @@ def share_segment(
     exchange: Exchange,
     rank: int,
     job_ranks: Sequence[int],
+    members: Sequence[int],
     part_bytes: int,
     attach: Callable[[Segment], T],
-    members: Sequence[int] | None = None,
 ) -> T:
     """Returns what `attach` made of the segment, once that has succeeded on every rank.
 
-    If the exchange spans hosts, `members` are the ranks of this one, and each host gets a segment.
+    `members` are the ranks of this host. If the exchange spans hosts, each gets a segment.
     """
-    members = members or range(len(job_ranks))
 
     def step(action: Callable[[], Any]) -> list[Any]:
         try:
@@ -53,7 +52,8 @@ def share_segment(
             first = errors[shortages.index(True)] if any(shortages) else next(filter(None, errors))
             failed = [job_ranks[r] for r, error in enumerate(errors) if error == first]
             kind = CommError if any(shortages) else CannotShare
-            raise kind(f"Shared memory could not be set up on {name_ranks(failed)}: {first}.")
+            reason = f"Shared memory could not be set up on {name_ranks(failed)}: {first}."
+            raise kind(Fault.aborted(failed, reason))
         return list(values)
 
     attached: list[T] = []

@@ -1,7 +1,6 @@
 """What the native core needs of a tensor: a dtype that it knows, and plain memory on the host."""
 
 import os
-from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -31,14 +30,14 @@ class Borrowed(list[Tensor]):
 
     copies: tuple[tuple[Tensor, Tensor], ...] = ()
 
-    def keep(self, tensors: Sequence[Tensor], written: bool) -> list[Tensor]:
-        kept = [t if addressable(t) else self._host_copy(t, written) for t in tensors]
-        self.extend(kept)
+    def keep(self, tensor: Tensor, written: bool) -> Tensor:
+        kept = tensor if addressable(tensor) else self._host_copy(tensor, written)
+        self.append(kept)
         return kept
 
-    def on_host(self, tensors: Sequence[Tensor], written: bool) -> list[Tensor]:
-        """Like `keep`, for a caller that computes with them."""
-        return [tensor.detach() for tensor in self.keep(tensors, written)]
+    def detach(self, tensor: Tensor, written: bool) -> Tensor:
+        """Like `keep`, for a caller that computes with it."""
+        return self.keep(tensor, written).detach()
 
     def _host_copy(self, tensor: Tensor, written: bool) -> Tensor:
         if tensor.layout is not torch.strided or tensor.dtype not in DTYPE_CODES or tensor.is_meta:
@@ -52,7 +51,7 @@ class Borrowed(list[Tensor]):
         return copy
 
     def write_back(self) -> None:
-        with torch.inference_mode():
-            for tensor, copy in self.copies:
+        for tensor, copy in self.copies:
+            with torch.inference_mode():
                 tensor.copy_(copy)
         self.copies = ()

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from fusedcomm import _core
-from fusedcomm.comm.communicator import Handle
 from fusedcomm.comm.native import Borrowed
+from fusedcomm.comm.transport import Handle
 from fusedcomm.comm.worker import Unfinished
 
 
@@ -52,14 +52,13 @@ class Pending(Handle):
     def finished(self) -> bool:
         return self._endpoint.finished(self._ticket)
 
-    def explain_delay(self, seconds: float) -> str:
-        return self._endpoint.describe_timeout(self._ticket, seconds)
+    def explain_delay(self, seconds: float) -> _core.Fault:
+        return self._endpoint.explain_timeout(self._ticket, seconds)
 
     def release(self) -> None:
         # Locked, so that no second thread writes a result back after the first has returned.
         with self._in_flight.lock:
-            if self._held.copies:
-                self._held.write_back()
+            self._held.write_back()
             self._held.clear()
             self._owner = None
 

@@ -2,14 +2,14 @@
 
 import json
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from fusedcomm._core import CommError, describe_death, name_ranks
+from fusedcomm._core import CommError, Fault
 from fusedcomm.comm.places import Process, this_process
+from fusedcomm.comm.waiting import looks
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class StoreExchange:
     ) -> None:
         self._store = dist.PrefixStore("fusedcomm", store)
         self._rank = rank
-        self._job_ranks = job_ranks
+        self._job_ranks, self._job_rank = job_ranks, job_ranks[rank]
         self._timeout = timeout
         self._mark = secrets.token_hex(8)
         self._session = self._mark if rank == 0 else ""
@@ -51,11 +51,13 @@ class StoreExchange:
             if self._step == 1:
                 self._read_processes()
         except dist.DistError as error:
-            gone = (
-                f"the store is gone ({str(error).splitlines()[0]}). Rank 0 of the job serves it, "
-                "unless the launcher does; look in its output for the cause."
-            )
-            raise self._failure(describe_death(dead) if (dead := self._dead()) else gone) from None
+            if dead := self._dead():
+                raise CommError(Fault.died("Start-up", self._job_rank, dead)) from None
+            raise CommError(
+                f"Start-up cannot finish on rank {self._job_rank}: the store is gone "
+                f"({str(error).splitlines()[0]}). Rank 0 of the job serves it, unless the launcher "
+                "does; look in its output for the cause."
+            ) from None
         return [json.loads(entry)[1] for entry in entries]
 
     def _key(self, owner: int | str) -> str:
@@ -96,25 +98,18 @@ class StoreExchange:
 
     def _poll(self, attempt: Callable[[], T | None]) -> T:
         """A store's own wait neither answers Ctrl-C nor says who is missing."""
-        start = time.monotonic()
-        next_look = 0.02
-        while (result := attempt()) is None:
-            waited = time.monotonic() - start
-            if waited > next_look:
-                next_look = waited + 0.2
+        next_roll_call = 0.02
+        for waited in looks(self._timeout):
+            if (result := attempt()) is not None:
+                return result
+            if waited > next_roll_call:
+                next_roll_call = waited + 0.2
                 if self._step == 1:
                     self._read_processes()
                 # Try again: a peer may have done its part and only then ended.
                 if (dead := self._dead()) and attempt() is None:
-                    raise self._failure(describe_death(dead))
-            if waited > self._timeout:
-                raise CommError(
-                    f"Rank {self._job_ranks[self._rank]} waited {self._timeout:g} s for "
-                    f"{name_ranks(self._missing())} to join the group. Check that every rank "
-                    "has started, with the same world size and address."
-                )
-            time.sleep(min(0.02, 0.0002 + waited / 10))
-        return result
+                    raise CommError(Fault.died("Start-up", self._job_rank, dead))
+        raise CommError(Fault.never_joined(self._job_rank, self._timeout, self._missing()))
 
     def _read_processes(self) -> None:
         key = f"{self._session}/processes"
@@ -132,9 +127,6 @@ class StoreExchange:
             if process not in alive and (current or process in self._seen_alive):
                 dead.add(self._job_ranks[rank])
         return sorted(dead)
-
-    def _failure(self, reason: str) -> CommError:
-        return CommError(f"Start-up cannot finish on rank {self._job_ranks[self._rank]}: {reason}")
 
     def _missing(self) -> list[int]:
         missing = [r for r in range(len(self._job_ranks)) if not self._store.check([self._key(r)])]

@@ -3,22 +3,21 @@
 With no watcher and no torch profiler running, a call pays for one test.
 """
 
-import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from torch import Tensor
 from torch.autograd import profiler
 
 from fusedcomm._torch_private import is_profiling
+from fusedcomm.comm.call import Call
+from fusedcomm.comm.transport import Handle, Joined, Transport
 
-_CALLS = (
-    *("allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall", "barrier"),
-    *("send", "recv"),
-)
+T = TypeVar("T")
+
+_NAMES = {"all_reduce": "allreduce", "all_gather": "allgather", "all_to_all": "alltoall"}
 _MOST_NAMED = 4096
 
 
@@ -37,7 +36,6 @@ class Span(NamedTuple):
 Watcher = Callable[[Span], None]
 
 _watchers: dict[Watcher, int] = {}  # with the job rank that each watches
-_inside = threading.local()
 tensor_names: dict[str, Sequence[str]] = {}  # by label
 
 
@@ -60,63 +58,30 @@ def name_tensors(label: str, names: Sequence[str]) -> None:
     tensor_names[label] = names
 
 
-def instrument(transport: type) -> None:
-    for name in _CALLS:
-        if name in vars(transport):
-            setattr(transport, name, _instrumented(vars(transport)[name]))
+def start(transport: Transport, call: Call, blocking: bool) -> Handle:
+    nbytes = sum(t.numel() * t.itemsize for part in call.inputs or call.outputs for t in part)
+    subject = transport.job_ranks[transport.rank], _NAMES.get(call.kind, call.kind), call.label
+    handle = _timed(*subject, nbytes, False, partial(transport.start, call, blocking))
+    return handle if blocking else _Watched(handle, partial(_timed, *subject, nbytes, True))
 
 
-def _instrumented(method: Callable[..., Any]) -> Callable[..., Any]:
-    code = method.__code__
-    parameters = code.co_varnames[1 : code.co_argcount]
+class _Watched(Joined):
+    def __init__(self, handle: Handle, timed: Callable[[Callable[[], bool]], bool]) -> None:
+        self.parts, self._timed = [handle], timed
 
-    @functools.wraps(method)
-    def call(comm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_on():
-            return method(comm, *args, **kwargs)
-        given = dict(zip(parameters, args, strict=False), **kwargs)
-        size = _nbytes(given.get("inputs", given.get("tensors", given.get("tensor"))))
-        span = functools.partial(
-            _span, comm.job_ranks[comm.rank], method.__name__, given.get("label", ""), size
-        )
-        with span(waits=False):
-            handle = method(comm, *args, **kwargs)
-        return handle if given.get("blocking", "tensor" not in given) else _Watched(handle, span)
-
-    return call
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._timed(partial(self.parts[0].wait, timeout))
 
 
-class _Watched:
-    def __init__(self, handle: Any, span: Callable[..., Any]) -> None:
-        self._handle, self._span = handle, span
-
-    def wait(self, timeout: float | None = None) -> Any:
-        with self._span(waits=True):
-            return self._handle.wait(timeout)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._handle, name)
-
-
-@contextmanager
-def _span(job_rank: int, call: str, label: str, nbytes: int, waits: bool) -> Iterator[None]:
-    if getattr(_inside, "span", False):  # one transport calling another
-        yield
-        return
-    name = f"fusedcomm::{'wait_' * waits}{call}"
-    _inside.span, start = True, time.monotonic_ns()
+def _timed(rank: int, call: str, label: str, nbytes: int, waits: bool, work: Callable[[], T]) -> T:
+    begin = time.monotonic_ns()
     try:
-        with profiler.record_function(name) if is_profiling() else nullcontext():
-            yield
+        if not is_profiling():
+            return work()
+        with profiler.record_function(f"fusedcomm::{'wait_' * waits}{call}"):
+            return work()
     finally:
-        _inside.span = False
-        span = Span(call, label, nbytes, waits, threading.get_ident(), start, time.monotonic_ns())
+        span = Span(call, label, nbytes, waits, threading.get_ident(), begin, time.monotonic_ns())
         for watcher, watched in list(_watchers.items()):
-            if watched == job_rank:
+            if watched == rank:
                 watcher(span)
-
-
-def _nbytes(value: Any) -> int:
-    if isinstance(value, Tensor):
-        return value.numel() * value.element_size()
-    return sum(map(_nbytes, value)) if isinstance(value, list | tuple) else 0

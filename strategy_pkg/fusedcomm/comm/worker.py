@@ -1,11 +1,14 @@
-"""A Python thread that runs jobs in order, and a keeper of handles that have not ended."""
+"""A Python thread that runs jobs in order, their handles, and a keeper of those."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
-from fusedcomm.comm.communicator import Handle
+import torch
+
+from fusedcomm._core import CommError, Fault
+from fusedcomm.comm.transport import Handle
 
 
 class Worker:
@@ -45,6 +48,51 @@ class Worker:
         while job := self._jobs.get():
             job()
             del job  # and with it the job's tensors
+
+
+class Task(Handle):
+    """A call that some Python thread runs for the caller."""
+
+    def __init__(
+        self,
+        job: Callable[[], None],
+        explain_delay: Callable[[float], Fault],
+        interrupted: Callable[[], None],
+    ) -> None:
+        """`job` raises nothing but CommError."""
+        self._job: Callable[[], None] | None = job
+        self._explain_delay, self._interrupted = explain_delay, interrupted
+        self._ended = threading.Event()
+        self._fault: Fault | None = None
+
+    def run(self) -> None:
+        job, self._job = self._job, None
+        assert job is not None
+        try:
+            with torch.inference_mode():  # which may write to any tensor
+                job()
+        except CommError as error:
+            self._fault = error.fault
+        finally:
+            del job
+            self._ended.set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            if not self._ended.wait(timeout and min(timeout, threading.TIMEOUT_MAX)):
+                return False
+        except KeyboardInterrupt:
+            self._interrupted()
+            raise
+        if self._fault is not None:
+            raise CommError(self._fault)
+        return True
+
+    def finished(self) -> bool:
+        return self._ended.is_set()
+
+    def explain_delay(self, seconds: float) -> Fault:
+        return self._explain_delay(seconds)
 
 
 class Unfinished:

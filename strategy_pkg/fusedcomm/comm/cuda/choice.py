@@ -1,8 +1,8 @@
 """The ranks agree on kernels and a link, and try them out before any real data depends on them."""
 
+import math
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,12 +22,12 @@ from fusedcomm.comm.cuda.self_test import give_up_kernels, kernel_problem, kerne
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.comm.places import this_place
 from fusedcomm.comm.streams import OwnStreams
+from fusedcomm.comm.waiting import looks
 from fusedcomm.comm.worker import Worker
 
 VARIABLE = "FUSEDCOMM_CUDA_LINK"
 _WISHES = ("auto", "ipc", "host")
 _TEST_SECONDS = 600.0  # NCCL can take minutes to connect a large job
-_POLL_SECONDS = 0.1
 
 _said: set[str] = set()  # every channel chooses anew, and would repeat the first one's warnings
 
@@ -100,13 +100,14 @@ def _test(host: Communicator, link: Link) -> str:
     thread = threading.Thread(target=run, name="fusedcomm-cuda-test", daemon=True)
     thread.start()
     seconds = min(host.timeout, _TEST_SECONDS)
-    end = time.monotonic() + seconds
-    while True:
-        thread.join(_POLL_SECONDS)
-        late = f"its self-test took over {seconds:g} s" if time.monotonic() > end else None
-        states = allgather_object(host, next(iter(verdicts), late), "testing a link between GPUs")
+    late = f"its self-test took over {seconds:g} s"
+    # Only the ranks' common answer may end this, so that all make the same number of calls.
+    for waited in looks(math.inf):
+        verdict = next(iter(verdicts), late if waited > seconds else None)
+        states = allgather_object(host, verdict, "testing a link between GPUs")
         if any(states) or None not in states:
-            return _first_problem(host, [state or "" for state in states])
+            break
+    return _first_problem(host, [state or "" for state in states])
 
 
 def _wrong_results(link: Link) -> str:

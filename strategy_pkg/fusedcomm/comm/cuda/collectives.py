@@ -6,17 +6,18 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from fusedcomm.comm.communicator import Op, Tensors
+from fusedcomm.comm.call import Call, Op, Tensors
+from fusedcomm.comm.cuda.fusion_buffer import FusionBuffer, padded_bytes
 from fusedcomm.comm.cuda.kernels import FLOATS
 from fusedcomm.comm.cuda.link import Link
-from fusedcomm.comm.cuda.parcel import Parcel, padded_bytes
 from fusedcomm.comm.cuda.self_test import kernels_for
 from fusedcomm.comm.cuda.shard import Shard
+from fusedcomm.comm.native import DTYPE_CODES
 
 _COMPLEX = (torch.complex64, torch.complex128)
 _INTEGERS = (torch.int32, torch.int64)
 # What every link can reduce. Adasum of float64 needs the host's guard against overflow.
-REDUCIBLE: dict[str, tuple[torch.dtype, ...]] = {
+_REDUCIBLE: dict[str, tuple[torch.dtype, ...]] = {
     "sum": (*FLOATS, *_INTEGERS, *_COMPLEX),
     "average": (*FLOATS, *_COMPLEX),
     "product": (*FLOATS, *_INTEGERS),
@@ -24,6 +25,16 @@ REDUCIBLE: dict[str, tuple[torch.dtype, ...]] = {
     "max": (*FLOATS, *_INTEGERS),
     "adasum": (torch.float16, torch.bfloat16, torch.float32),
 }
+
+
+def can_run(call: Call) -> bool:
+    tensors = call.tensors()
+    dtypes = {tensor.dtype for tensor in tensors}
+    return (
+        all(tensor.layout is torch.strided for tensor in tensors)
+        and dtypes.issubset(_REDUCIBLE.get(call.op, ()) if call.op else DTYPE_CODES)
+        and (call.kind != "reduce_scatter" or len(dtypes) == 1)
+    )
 
 
 class Collectives:
@@ -40,23 +51,26 @@ class Collectives:
             if op == "adasum":
                 self._adasum(alike)
             else:
-                parcel = Parcel([alike], self._device, exact=True)
-                self._link.allreduce(parcel.pack().view(dtype.to_real()), op)
-                parcel.unpack()
+                buffer = FusionBuffer([alike], self._device, exact=True)
+                self._link.allreduce(buffer.pack().view(dtype.to_real()), op)
+                buffer.unpack()
 
     def broadcast(self, tensors: Tensors, root: int) -> None:
         if padded_bytes(tensors):
-            parcel, sends = Parcel([tensors], self._device, exact=True), self._link.rank == root
-            self._link.broadcast(parcel.pack() if sends else parcel.flat, root)
+            buffer, sends = (
+                FusionBuffer([tensors], self._device, exact=True),
+                self._link.rank == root,
+            )
+            self._link.broadcast(buffer.pack() if sends else buffer.flat, root)
             if not sends:
-                parcel.unpack()
+                buffer.unpack()
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors) -> None:
-        parcel = Parcel(outputs, self._device, equal=True)
-        if len(parcel.flat):
-            kernels_for(self._device).convert(parcel.places(self._link.rank, inputs), inputs)
-            self._link.allgather(parcel.flat)
-            parcel.unpack()
+        buffer = FusionBuffer(outputs, self._device, equal=True)
+        if len(buffer.flat):
+            kernels_for(self._device).convert(buffer.places(self._link.rank, inputs), inputs)
+            self._link.allgather(buffer.flat)
+            buffer.unpack()
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], op: Op) -> None:
         """All tensors have one dtype."""
@@ -65,10 +79,10 @@ class Collectives:
             return
         dtype = next(tensor.dtype for part in inputs for tensor in part).to_real()
         even = len(sizes) == 1
-        source = Parcel(inputs, self._device, borrowed=even)
+        source = FusionBuffer(inputs, self._device, borrowed=even)
         whole = source.pack()
         if even:
-            result = Parcel([outputs], self._device)
+            result = FusionBuffer([outputs], self._device)
             self._link.reduce_scatter(result.flat.view(dtype), whole.view(dtype), op)
             result.unpack()
         else:
@@ -76,7 +90,7 @@ class Collectives:
             kernels_for(self._device).convert(outputs, source.places(self._link.rank, outputs))
 
     def alltoall(self, outputs: Sequence[Tensors], inputs: Sequence[Tensors]) -> None:
-        result, source = Parcel(outputs, self._device), Parcel(inputs, self._device)
+        result, source = FusionBuffer(outputs, self._device), FusionBuffer(inputs, self._device)
         self._link.alltoall(result.flat, result.sizes, source.pack(), source.sizes)
         result.unpack()
 

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from fusedcomm._core import CommError
-from fusedcomm.comm.communicator import Communicator, Op
+from fusedcomm.comm.call import Op
+from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.comm.cuda.link import ChannelLink

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedcomm import _core
-from fusedcomm.comm.communicator import Op, Tensors
+from fusedcomm.comm.call import Op, Tensors
 from fusedcomm.comm.convert import convert_with_torch
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.shard import Shard

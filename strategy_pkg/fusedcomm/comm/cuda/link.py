@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedcomm.comm.communicator import Communicator, Op
+from fusedcomm._core import Fault
+from fusedcomm.comm.call import Op
+from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
 
 
@@ -47,7 +49,7 @@ class Link(ABC):
         output.copy_(self.own_part(total))
 
     @abstractmethod
-    def abort(self, reason: str) -> None:
+    def abort(self, fault: Fault) -> None:
         """Ends whatever waits for a peer."""
 
     @abstractmethod
@@ -67,8 +69,8 @@ class ChannelLink(Link):
         super().__init__(channel.rank, channel.size, device)
         self.channel = channel
 
-    def abort(self, reason: str) -> None:
-        self.channel.abort(reason)
+    def abort(self, fault: Fault) -> None:
+        self.channel.abort(fault)
 
     def close(self, idle: bool) -> None:
         self.channel.close()

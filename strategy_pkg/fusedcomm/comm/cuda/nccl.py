@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from fusedcomm.comm.communicator import Communicator, Op
+from fusedcomm._core import Fault
+from fusedcomm.comm.call import Op
+from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.link import Link
 from fusedcomm.comm.gather import allgather_object
@@ -64,7 +66,7 @@ class NcclLink(Link):
         reduce_scatter = self._either("reduce_scatter_single", "_reduce_scatter_base")
         _launch(reduce_scatter, dist.ReduceScatterOptions(), output, source, reduceOp=_OPS[op])
 
-    def abort(self, reason: str) -> None:
+    def abort(self, fault: Fault | None = None) -> None:
         if not self._aborted:
             self._aborted = True
             self._group.abort()
@@ -73,7 +75,7 @@ class NcclLink(Link):
         if idle and not self._aborted:
             self._group.shutdown()
         else:
-            self.abort("closed")
+            self.abort()
 
     def _either(self, newer: str, older: str) -> Any:
         """A method that torch has renamed."""

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from fusedcomm import _core
-from fusedcomm.comm.communicator import Communicator, Op, Tensors
+from fusedcomm.comm.call import Call
+from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.gather import as_tensor
-from fusedcomm.comm.network.parcel import Arithmetic, Parcel, count, dtypes_of, fold
+from fusedcomm.comm.network.flat import Arithmetic, Flat, count, dtypes_of, fold
 from fusedcomm.comm.network.wire import Wire
 
 _HASHES = struct.Struct("<QQ")  # a signature's fingerprint and balance
@@ -36,16 +37,18 @@ class Agreement:
         self._frames = {leader: as_tensor(memory) for leader, memory in self._heads.items()}
         self._others = [item for item in self._frames.items() if item[0] != rank]
 
-    def can_carry(self, tensors: Tensors, op: Op) -> bool:
-        if op == "adasum" or len(dtypes_of(tensors)) != 1:
+    def can_carry(self, call: Call) -> bool:
+        tensors = call.tensors()
+        if call.kind != "all_reduce" or call.op == "adasum" or len(dtypes_of(tensors)) != 1:
             return False
-        dtype = Arithmetic(op, tensors[0].dtype, self._host_sizes).partial_dtype
+        dtype = Arithmetic(call.op or "sum", tensors[0].dtype, self._host_sizes).partial_dtype
         return count(tensors) * dtype.itemsize <= self._room
 
-    def reach(self, signature: _core.Signature, rider: Tensors = (), op: Op = "sum") -> bool:
-        """Returns whether all ranks agree. If so, the rider has been reduced in place."""
+    def reach(self, signature: _core.Signature, carried: Call | None) -> bool:
+        """Returns whether all ranks agree. If so, a carried call has been made as well."""
+        rider, op = (carried.outputs[0], carried.op or "sum") if carried else ((), "sum")
         host, head = self._host, self._heads[self._rank]
-        hashes = signature.hashes(self._rank)
+        hashes = signature.hashes()
         _HASHES.pack_into(self._hashes, _CELL.size * host.rank, *hashes)
         cells, size = [], 0
         if rider:
@@ -54,7 +57,7 @@ class Agreement:
             size = count(rider) * dtype.itemsize
             if (end := _HASHES.size + size) <= _CELL.size:
                 cells = [row[_HASHES.size : end].view(dtype) for (row,) in self._rows]
-                Parcel(rider, dtype, cells[host.rank]).pack()
+                Flat(rider, dtype, cells[host.rank]).pack()
         host.allgather(self._rows, self._rows[host.rank])
         fingerprints, balances = zip(*_CELL.iter_unpack(self._hashes), strict=True)
         united = len(set(fingerprints)) == 1
@@ -62,19 +65,19 @@ class Agreement:
 
         rider, length = (rider, _HEAD.size + size) if united else ((), _HEAD.size)
         if rider:
-            parcel = Parcel(rider, dtype, self._payload(self._rank, length, dtype))
+            joint = Flat(rider, dtype, self._payload(self._rank, length, dtype))
             if not cells:
-                host.allreduce([parcel.pack()], arithmetic.host_op)
+                host.allreduce([joint.pack()], arithmetic.host_op)
             elif host.rank == 0:
-                fold(cells, parcel.flat, arithmetic.host_op)
+                fold(cells, joint.tensor, arithmetic.host_op)
         frame = self._frames[self._rank][:length]
         if host.rank == 0 and self._compare_hosts(frame) and rider:
             partials = [self._payload(leader, length, dtype) for leader in self._frames]
-            arithmetic.fold(partials, parcel.flat)
+            arithmetic.fold(partials, joint.tensor)
         host.broadcast([frame])
         agreed: bool = _HEAD.unpack_from(head)[2]
         if agreed and rider:
-            parcel.unpack()
+            joint.unpack()
         return agreed
 
     def _compare_hosts(self, frame: Tensor) -> bool:

@@ -13,13 +13,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusedcomm._core import CommError
-from fusedcomm.comm.communicator import Handle
-from fusedcomm.comm.host import HostCommunicator
-from fusedcomm.comm.native import DTYPE_CODES
-from fusedcomm.comm.network.task import Task
+from fusedcomm._core import CommError, Fault
+from fusedcomm.comm.call import Call
+from fusedcomm.comm.host import HostTransport
+from fusedcomm.comm.native import DTYPE_CODES, Borrowed
 from fusedcomm.comm.network.watchdog import Watchdog
-from fusedcomm.comm.network.wire import Lane, LinkLost, Wire
+from fusedcomm.comm.network.wire import LinkLost, Tag, Wire
+from fusedcomm.comm.transport import Handle, Joined
 from fusedcomm.comm.worker import Unfinished, Worker
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}  # all opaque ones look alike
@@ -38,39 +38,36 @@ class _Route:
 class Messages:
     def __init__(
         self,
-        host: HostCommunicator,
+        host: HostTransport,
         wire: Wire,
         watchdog: Watchdog,
+        rank: int,
         job_ranks: Sequence[int],
         timeout: float,
     ) -> None:
         self._host, self._wire, self._watchdog = host, wire, watchdog
-        self._job_ranks, self._timeout = job_ranks, timeout
+        self._rank, self._job_ranks, self._timeout = rank, job_ranks, timeout
         self._routes: defaultdict[int, _Route] = defaultdict(_Route)
         self._lock = threading.Lock()
         self.sends = Unfinished()
 
-    def send(self, tensor: Tensor, peer: int, tag: int, start: Callable[..., Task]) -> Handle:
-        """`start(worker, job)` runs a job as the group runs its others."""
-        self._watchdog.note("send")
-        if self._is_local(peer):
-            local = self._host.job_ranks.index(self._job_ranks[peer])
-            return self._timed("send", self._host.send(tensor, local, tag), [peer])
-        task = start(self._route(peer).sender, partial(self._send, tensor, peer, tag))
-        self.sends.add(task)
-        return self._timed("send", task, [peer])
-
-    def receive(self, tensor: Tensor, peers: list[int], tag: int) -> Handle:
-        self._watchdog.note("recv")
-        sources = [self._job_ranks[peer] for peer in peers]
-        handle = self._host.receive(tensor, sources, tag, self._job_ranks)
-        for peer in peers:
-            if not self._is_local(peer):
+    def start(self, call: Call, submit: Callable[[Worker, Callable[[], None]], Handle]) -> Handle:
+        """`submit` runs a job as the group runs its others."""
+        self._watchdog.note(call.kind)
+        peers = call.peers(self._rank, len(self._job_ranks))
+        remote = [peer for peer in peers if self._job_ranks[peer] not in self._host.job_ranks]
+        if call.kind == "send" and remote:
+            (peer,), (tensor,) = remote, call.mapped(Borrowed().detach).tensors()
+            handle = submit(self._route(peer).sender, partial(self._send, tensor, peer, call.tag))
+            self.sends.add(handle)
+        else:
+            handle = self._host.start(call, False)
+            for peer in remote:
                 route = self._route(peer)
                 (route.named if len(peers) == 1 else route.shared).add(handle)
                 if not route.fetcher.backlog():
                     route.fetcher.submit(partial(self._fetch, route, peer))
-        return self._timed("recv", handle, peers)
+        return _Timed(call.kind, handle, peers, self._watchdog, self._timeout)
 
     def close(self) -> None:
         """Call after cutting the wire."""
@@ -79,21 +76,15 @@ class Messages:
             route.sender.close()
             route.fetcher.close()
 
-    def _is_local(self, peer: int) -> bool:
-        return self._job_ranks[peer] in self._host.job_ranks
-
     def _route(self, peer: int) -> _Route:
         with self._lock:
             return self._routes[peer]
-
-    def _timed(self, call: str, handle: Handle, peers: list[int]) -> Handle:
-        return _Timed(call, handle, peers, self._watchdog, self._timeout)
 
     def _send(self, tensor: Tensor, peer: int, tag: int) -> None:
         with self._watchdog.guard("send"):
             fields = [tag, DTYPE_CODES[tensor.dtype], tensor.numel()]
             parts = [torch.tensor(fields, device="cpu"), tensor.contiguous()]
-            for posted in [self._wire.send(peer, p, Lane.MESSAGES) for p in parts if p.numel()]:
+            for posted in [self._wire.send(peer, p, Tag.MESSAGES) for p in parts if p.numel()]:
                 posted.wait()
 
     def _fetch(self, route: _Route, peer: int) -> None:
@@ -110,38 +101,32 @@ class Messages:
 
     def _fetch_one(self, peer: int) -> None:
         envelope = torch.empty(3, dtype=torch.int64, device="cpu")
-        self._wire.receive(peer, envelope, Lane.MESSAGES).wait()
+        self._wire.receive(peer, envelope, Tag.MESSAGES).wait()
         tag, dtype_code, numel = envelope.tolist()
         body = torch.empty(numel, dtype=_DTYPES[dtype_code], device="cpu")
         if numel:
-            self._wire.receive(peer, body, Lane.MESSAGES).wait()
-        self._host.deliver(body, self._job_ranks[peer], tag)
+            self._wire.receive(peer, body, Tag.MESSAGES).wait()
+        self._host.endpoint.deliver(body, self._job_ranks[peer], tag)
 
 
-class _Timed(Handle):
+class _Timed(Joined):
     """Holds a wait to the group's timeout, and asks the peers where they are if it runs out."""
 
     def __init__(
         self, call: str, handle: Handle, peers: list[int], watchdog: Watchdog, timeout: float
     ) -> None:
-        self._call, self._handle, self._peers = call, handle, peers
+        self.parts, self._call, self._peers = [handle], call, peers
         self._watchdog, self._timeout = watchdog, timeout
 
     def wait(self, timeout: float | None = None) -> bool:
         try:
-            if timeout is not None or self._handle.wait(self._timeout):
-                return self._handle.wait(timeout)
+            if timeout is not None or super().wait(self._timeout):
+                return super().wait(timeout)
             self._watchdog.fail(self.explain_delay(self._timeout))
-            return self._handle.wait()
+            return super().wait()
         except CommError as error:
-            self._watchdog.fail(str(error))
+            self._watchdog.fail(error.fault)
             raise
 
-    def finished(self) -> bool:
-        return self._handle.finished()
-
-    def source(self) -> int:
-        return self._handle.source()
-
-    def explain_delay(self, seconds: float) -> str:
+    def explain_delay(self, seconds: float) -> Fault:
         return self._watchdog.explain_delay(self._call, seconds, self._peers)

@@ -4,7 +4,7 @@ import contextlib
 from datetime import timedelta
 
 from fusedcomm.comm.gather import as_tensor
-from fusedcomm.comm.network.wire import Lane, LinkLost, Posted, Wire
+from fusedcomm.comm.network.wire import LinkLost, Posted, Tag, Wire
 
 
 class Notices:
@@ -14,8 +14,8 @@ class Notices:
     A rank sends a peer its next notice only when it knows that the last one has arrived.
     """
 
-    def __init__(self, wire: Wire, lane: Lane, slot_bytes: int) -> None:
-        self._wire, self._lane, self._slot_bytes = wire, lane, slot_bytes
+    def __init__(self, wire: Wire, tag: Tag, slot_bytes: int) -> None:
+        self._wire, self._tag, self._slot_bytes = wire, tag, slot_bytes
         self._memory = bytearray(slot_bytes * (len(wire.peers) + 1))
         self._slots = as_tensor(self._memory).split(slot_bytes)
         self._receives: dict[int, Posted] = {}
@@ -28,7 +28,7 @@ class Notices:
         length = self._slot_bytes - 1
         notice = bytearray(text.encode(errors="replace")[:length].ljust(length, b"\0") + b"\1")
         with contextlib.suppress(LinkLost):
-            self._sends[peer] = self._wire.send(peer, as_tensor(notice), self._lane)
+            self._sends[peer] = self._wire.send(peer, as_tensor(notice), self._tag)
 
     def collect(self) -> dict[int, str]:
         length = self._slot_bytes - 1
@@ -55,4 +55,4 @@ class Notices:
 
     def _listen(self, peer: int) -> None:
         with contextlib.suppress(LinkLost):
-            self._receives[peer] = self._wire.receive(peer, self._slots[peer], self._lane)
+            self._receives[peer] = self._wire.receive(peer, self._slots[peer], self._tag)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from fusedcomm._core import name_ranks
+from fusedcomm._core import Sighting
 from fusedcomm.comm.network.notices import Notices
-from fusedcomm.comm.network.wire import Lane, Wire
+from fusedcomm.comm.network.wire import Tag, Wire
 
 
 class RollCall:
@@ -14,8 +14,8 @@ class RollCall:
         self.number = 0  # of collectives that this rank has entered
         self.last_call = ""
         self._job_ranks = job_ranks
-        self._questions = Notices(wire, Lane.QUESTIONS, 1)
-        self._answers = Notices(wire, Lane.ANSWERS, 128)
+        self._questions = Notices(wire, Tag.QUESTIONS, 1)
+        self._answers = Notices(wire, Tag.ANSWERS, 128)
         self._heard: dict[int, tuple[int, str]] = {}
         self.unanswered: set[int] = set()
 
@@ -36,15 +36,12 @@ class RollCall:
         """Those of `peers` that are not known to have reached this rank's collective."""
         return [peer for peer in peers if self._heard.get(peer, (0, ""))[0] < self.number]
 
-    def history(self, peers: Iterable[int]) -> str:
-        by_state: dict[str, list[int]] = {}
+    def sightings(self, peers: Iterable[int]) -> list[Sighting]:
+        by_state: dict[tuple[str, bool], list[int]] = {}
         for peer in peers:
-            if peer in self.unanswered:
-                state = "gave no answer: the process is stopped, or the link to its host is cut"
-            else:
-                state = f"last entered {self._heard[peer][1]}"
+            state = ("", True) if peer in self.unanswered else (self._heard[peer][1], False)
             by_state.setdefault(state, []).append(self._job_ranks[peer])
-        return "; ".join(f"{name_ranks(ranks)} {state}" for state, ranks in by_state.items())
+        return [Sighting(ranks, *state) for state, ranks in by_state.items()]
 
     def close(self) -> None:
         self._questions.close()

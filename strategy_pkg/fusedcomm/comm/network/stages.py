@@ -11,14 +11,15 @@ from collections.abc import Sequence
 
 import torch
 
-from fusedcomm.comm.communicator import Communicator, Op, Tensors
-from fusedcomm.comm.network.parcel import (
+from fusedcomm.comm.call import Op, Tensors
+from fusedcomm.comm.communicator import Communicator
+from fusedcomm.comm.network.flat import (
     Arithmetic,
-    Parcel,
+    Flat,
     count,
     dtypes_of,
+    flats,
     of_dtype,
-    parcels,
     shaped_like,
 )
 from fusedcomm.comm.network.wire import Wire
@@ -51,13 +52,13 @@ class Stages:
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def allreduce(self, tensors: Tensors, op: Op) -> None:
-        for parcel in parcels(tensors):
-            flat = parcel.pack()
+        for joint in flats(tensors):
+            flat = joint.pack()
             for chunk in flat.split(self._size * _SHARD_BYTES // flat.itemsize):
                 shards = [[shard] for shard in chunk.tensor_split(self._size)]
                 self._reduce_scatter(shards[self._rank], shards, op, flat.dtype)
                 self.allgather(shards, shards[self._rank])
-            parcel.unpack()
+            joint.unpack()
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], op: Op) -> None:
         for dtype in dtypes_of(tensor for part in inputs for tensor in part):
@@ -66,8 +67,8 @@ class Stages:
         self._host.barrier()
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors) -> None:
-        mine = [parcel.pack() for parcel in parcels(inputs)]
-        arriving = [(r, p) for r in self._load if r != self._rank for p in parcels(outputs[r])]
+        mine = [joint.pack() for joint in flats(inputs)]
+        arriving = [(r, p) for r in self._load if r != self._rank for p in flats(outputs[r])]
         self._exchange([(c, t) for c in self._carriers if c != self._rank for t in mine], arriving)
         self._host.allgather(
             [[tensor for rank in load for tensor in outputs[rank]] for load in self._loads],
@@ -78,13 +79,13 @@ class Stages:
         """Among one rank of each host, those that have the data double in every step."""
         relays = [root, *(members[0] for members in self._hosts if root not in members)]
         if self._rank in relays:
-            position, whole = relays.index(self._rank), parcels(tensors)
+            position, whole = relays.index(self._rank), flats(tensors)
             step = 1 << position.bit_length()
             if position:
-                self._exchange([], [(relays[position - step // 2], parcel) for parcel in whole])
-            flats = [parcel.flat if position else parcel.pack() for parcel in whole]
+                self._exchange([], [(relays[position - step // 2], joint) for joint in whole])
+            data = [joint.tensor if position else joint.pack() for joint in whole]
             while position + step < len(relays):
-                self._exchange([(relays[position + step], flat) for flat in flats], [])
+                self._exchange([(relays[position + step], flat) for flat in data], [])
                 step *= 2
         relay = next(rank for rank in relays if rank in self._members)
         self._host.broadcast(tensors, self._members.index(relay))
@@ -93,10 +94,10 @@ class Stages:
         """No two ranks need the same data, so each pair deals directly."""
         # An output may be an input too, and must not be overwritten while gloo is sending it.
         written = {t.untyped_storage().data_ptr() for r in self._remote for t in outputs[r]}
-        sends = [(rank, parcel.pack()) for rank in self._remote for parcel in parcels(inputs[rank])]
+        sends = [(rank, joint.pack()) for rank in self._remote for joint in flats(inputs[rank])]
         self._exchange(
             [(r, t.clone() if t.untyped_storage().data_ptr() in written else t) for r, t in sends],
-            [(rank, parcel) for rank in self._remote for parcel in parcels(outputs[rank])],
+            [(rank, joint) for rank in self._remote for joint in flats(outputs[rank])],
         )
         self._host.alltoall([outputs[r] for r in self._members], [inputs[r] for r in self._members])
 
@@ -119,8 +120,8 @@ class Stages:
         own = leaving.pop(self._rank)
         self._wire.exchange(leaving.items(), arriving.items())
         direct = wide == dtype and len(outputs) == 1 and outputs[0].is_contiguous()
-        result = Parcel(outputs, wide, None if direct else own)
-        arithmetic.fold([arriving.get(carrier, own) for carrier in self._carriers], result.flat)
+        result = Flat(outputs, wide, None if direct else own)
+        arithmetic.fold([arriving.get(carrier, own) for carrier in self._carriers], result.tensor)
         result.unpack()
 
     def _rooms(self, counts: list[int], dtype: torch.dtype) -> list[torch.Tensor]:
@@ -134,8 +135,8 @@ class Stages:
         return list(memory[:size].view(dtype).split_with_sizes(counts))
 
     def _exchange(
-        self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, Parcel]]
+        self, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, Flat]]
     ) -> None:
-        self._wire.exchange(sends, [(peer, parcel.flat) for peer, parcel in receives])
-        for _, parcel in receives:
-            parcel.unpack()
+        self._wire.exchange(sends, [(peer, joint.tensor) for peer, joint in receives])
+        for _, joint in receives:
+            joint.unpack()

@@ -12,15 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import takewhile
 
-from fusedcomm import _core
-from fusedcomm._core import CommError, name_ranks
-from fusedcomm.comm.host import HostCommunicator
+from fusedcomm._core import CommError, Fault
+from fusedcomm.comm.call import Call
+from fusedcomm.comm.host import HostTransport
 from fusedcomm.comm.network.notices import Notices
 from fusedcomm.comm.network.roll_call import RollCall
-from fusedcomm.comm.network.wire import Lane, LinkLost, Wire
+from fusedcomm.comm.network.wire import LinkLost, Tag, Wire
+from fusedcomm.comm.waiting import looks
 
-INTERVAL = 0.05
+_INTERVAL = 0.05
 _ANSWER_SECONDS = 0.5  # how long a live peer may take to answer, or its farewell to arrive
 
 
@@ -36,7 +38,7 @@ class Running:
 class Watchdog:
     def __init__(
         self,
-        host: HostCommunicator,
+        host: HostTransport,
         wire: Wire,
         rank: int,
         job_ranks: Sequence[int],
@@ -45,7 +47,7 @@ class Watchdog:
         self._left: dict[int, int] = {}  # ranks, and how many collectives they had entered
         self._host, self._wire, self._timeout = host, wire, timeout
         self._job_ranks, self._job_rank = job_ranks, job_ranks[rank]
-        self._farewells = Notices(wire, Lane.FAREWELLS, 2048)
+        self._farewells = Notices(wire, Tag.FAREWELLS, 2048)
         self._roll = RollCall(wire, job_ranks)
         self._running: Running | None = None
         self._lock = threading.RLock()
@@ -54,15 +56,15 @@ class Watchdog:
         self._thread.start()
 
     @contextmanager
-    def collective(self, name: str, label: str) -> Iterator[Running]:
+    def collective(self, call: Call) -> Iterator[Running]:
         outer = self._running  # Adasum is made of other collectives
         self._roll.number += 1
-        self._roll.last_call = f"{name} #{self._roll.number}"
+        self._roll.last_call = f"{call.kind} #{self._roll.number}"
         running = Running(
-            self._roll.number, self._roll.last_call + (f" ({label})" if label else "")
+            self._roll.number, self._roll.last_call + (f" ({call.label})" if call.label else "")
         )
         with self.guard(running.call):
-            self._host.speak_for(running.call)
+            self._host.endpoint.speak_for(running.call)
             self._running = running
             try:
                 yield running
@@ -73,26 +75,30 @@ class Watchdog:
     def guard(self, call: str) -> Iterator[None]:
         """Any exception fails the group, and comes out as its first reason."""
         try:
-            self._host.throw_if_failed()
+            self._host.endpoint.throw_if_failed()
             yield
             return
         except LinkLost as error:
-            reason = self._explain_loss(call, error.peer)
+            fault = self._explain_loss(call, error.peer)
         except CommError as error:
-            reason = str(error)
+            fault = error.fault
         except Exception as error:
             reason = f"{call} failed on rank {self._job_rank}: {error!r}"
-        self.fail(reason)
-        self._host.throw_if_failed()
+            fault = Fault.aborted([self._job_rank], reason)
+        self.fail(fault)
+        self._host.endpoint.throw_if_failed()
 
     def note(self, call: str) -> None:
         """For a call outside the order of collectives."""
         self._roll.last_call = call
 
-    def fail(self, reason: str) -> None:
+    def fail(self, fault: Fault) -> None:
         """Returns when the peers have been told, so the process may exit."""
-        self._host.abort(reason)
+        self._host.abort(fault)
         self._end()
+
+    def interrupt(self) -> None:
+        self.fail(Fault.aborted([self._job_rank], f"Rank {self._job_rank} was interrupted."))
 
     def absent_ranks(self) -> list[int]:
         running = self._running
@@ -100,7 +106,7 @@ class Watchdog:
             return []
         return self._roll.behind(self._wire.peers)
 
-    def explain_delay(self, call: str, seconds: float, peers: Sequence[int] | None = None) -> str:
+    def explain_delay(self, call: str, seconds: float, peers: Sequence[int] | None = None) -> Fault:
         """Asks `peers` where they are. By default it asks all, about the running collective."""
         asked = set(self._wire.peers).intersection(self._wire.peers if peers is None else peers)
         with self._lock:
@@ -111,9 +117,8 @@ class Watchdog:
                     break
             if peers is None:
                 asked = {*self._roll.behind(asked), *self._roll.unanswered}
-            history = self._roll.history(sorted(asked))
-        absent = [self._job_ranks[peer] for peer in asked]
-        return _core.describe_absence(call, self._job_rank, seconds, absent, history)
+            sightings = self._roll.sightings(sorted(asked))
+        return Fault.timed_out(call, self._job_rank, seconds, sightings)
 
     def has_left(self, peer: int) -> bool:
         """Whether a peer whose connection has closed left in good order."""
@@ -130,28 +135,28 @@ class Watchdog:
 
     def _watch(self) -> None:
         looked = time.monotonic()
-        while not self._ended.wait(INTERVAL):
+        while not self._ended.wait(_INTERVAL):
             # A job that was suspended as a whole has not been waiting for anyone.
             elapsed, looked = min(1, time.monotonic() - looked), time.monotonic()
             self._listen()
             if running := self._running:
                 self._attend(running, elapsed)
-            if self._host.failure():
+            if self._host.health().fault:
                 self._end()
 
     def _attend(self, running: Running, elapsed: float) -> None:
         # Every collective ends with a step in shared memory. So a rank of this host that had gone
         # before this one was seen waiting for the network has not finished it.
-        departures = self._host.describe_departures(running.call)
+        departures = self._host.endpoint.find_departures(running.call)
         if departures and self._wire.carrying:
             self._host.abort(departures)
-        if gone := [peer for peer, last in self._left.copy().items() if last < running.number]:
-            self._host.abort(self._describe_exit(running.call, gone))
+        if gone := [self._job_ranks[p] for p, n in self._left.copy().items() if n < running.number]:
+            self._host.abort(Fault.left(running.call, self._job_rank, gone))
         running.waited += elapsed
-        if running.waited >= self._timeout + INTERVAL:
-            reason = self.explain_delay(running.call, self._timeout)
+        if running.waited >= self._timeout + _INTERVAL:
+            fault = self.explain_delay(running.call, self._timeout)
             if self._running is running:
-                self._host.abort(reason)
+                self._host.abort(fault)
         elif not running.assembled and running.waited >= 1.25 * running.asked_at + 0.2:
             running.asked_at = running.waited
             with self._lock:
@@ -165,36 +170,26 @@ class Watchdog:
             for peer, farewell in self._farewells.collect().items():
                 number, _, reason = farewell.partition(" ")
                 if reason:
-                    self._host.abort(reason)
+                    self._host.abort(Fault.decode(reason))
                 else:
                     self._left[peer] = int(number)
 
-    def _briefly(self) -> Iterator[None]:
-        end = time.monotonic() + _ANSWER_SECONDS
-        while not self._host.failure() and time.monotonic() < end:
-            yield
-            time.sleep(INTERVAL / 10)
+    def _briefly(self) -> Iterator[float]:
+        return takewhile(lambda _: not self._host.health().fault, looks(_ANSWER_SECONDS))
 
-    def _explain_loss(self, call: str, peer: int) -> str:
+    def _explain_loss(self, call: str, peer: int) -> Fault:
         if self.has_left(peer):
-            return self._describe_exit(call, [peer])
-        return (
-            f"{call} cannot finish on rank {self._job_rank}: the connection to "
-            f"{name_ranks([self._job_ranks[peer]])} broke. Look in its output for why it died, "
-            "and if it did not, check the network."
-        )
-
-    def _describe_exit(self, call: str, peers: list[int]) -> str:
-        gone = _core.describe_exit([self._job_ranks[peer] for peer in peers])
-        return f"{call} cannot finish on rank {self._job_rank}: {gone}"
+            return Fault.left(call, self._job_rank, [self._job_ranks[peer]])
+        return Fault.disconnected(call, self._job_rank, self._job_ranks[peer])
 
     def _end(self) -> None:
         with self._lock:
             if self._ended.is_set():
                 return
             self._ended.set()
+            reason = fault.encode() if (fault := self._host.health().fault) else ""
             for peer in self._wire.peers:
-                self._farewells.send(peer, f"{self._roll.number} {self._host.failure()}")
+                self._farewells.send(peer, f"{self._roll.number} {reason}")
             self._farewells.flush(timedelta(seconds=_ANSWER_SECONDS))
             self._wire.cut()
             self._farewells.close()

@@ -22,8 +22,8 @@ _TAG_STEP = 5040
 Posts = Iterable[tuple[int, Tensor]]  # peers, each with a contiguous tensor
 
 
-class Lane(IntEnum):
-    """Between two ranks, each lane delivers in order."""
+class Tag(IntEnum):
+    """Between two ranks, messages with one tag arrive in order."""
 
     COLLECTIVES = 0
     MESSAGES = 1
@@ -58,18 +58,18 @@ class Wire:
         self.carrying = False  # whether a collective is waiting for the network
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
 
-    def send(self, peer: int, tensor: Tensor, lane: Lane) -> Posted:
-        return self._post("send", peer, tensor, lane)
+    def send(self, peer: int, tensor: Tensor, tag: Tag) -> Posted:
+        return self._post("send", peer, tensor, tag)
 
-    def receive(self, peer: int, tensor: Tensor, lane: Lane) -> Posted:
+    def receive(self, peer: int, tensor: Tensor, tag: Tag) -> Posted:
         """The tensor may be longer than what was sent, but never shorter."""
-        return self._post("recv", peer, tensor, lane)
+        return self._post("recv", peer, tensor, tag)
 
     def exchange(self, sends: Posts, receives: Posts) -> None:
         """One step of a collective."""
         self.carrying = True
-        posted = [self.receive(*post, Lane.COLLECTIVES) for post in receives if post[1].numel()]
-        posted += [self.send(*post, Lane.COLLECTIVES) for post in sends if post[1].numel()]
+        posted = [self.receive(*post, Tag.COLLECTIVES) for post in receives if post[1].numel()]
+        posted += [self.send(*post, Tag.COLLECTIVES) for post in sends if post[1].numel()]
         for one in posted:
             one.wait()
         self.carrying = False
@@ -80,13 +80,13 @@ class Wire:
         # gloo does that when a wait runs out on any connection that is still open.
         for peer in self.peers:
             with contextlib.suppress(LinkLost):
-                self.receive(peer, scratch, Lane.UNUSED).wait(timedelta(milliseconds=1))
+                self.receive(peer, scratch, Tag.UNUSED).wait(timedelta(milliseconds=1))
         self._gloo = None
 
-    def _post(self, verb: str, peer: int, tensor: Tensor, lane: Lane) -> Posted:
+    def _post(self, verb: str, peer: int, tensor: Tensor, tag: Tag) -> Posted:
         if (gloo := self._gloo) is None:
             raise LinkLost(peer)
         try:
-            return Posted(peer, getattr(gloo, verb)([tensor], peer, lane * _TAG_STEP))
+            return Posted(peer, getattr(gloo, verb)([tensor], peer, tag * _TAG_STEP))
         except RuntimeError:
             raise LinkLost(peer) from None

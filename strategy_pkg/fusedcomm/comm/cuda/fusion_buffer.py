@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedcomm.comm.communicator import Tensors
+from fusedcomm.comm.call import Tensors
 from fusedcomm.comm.cuda.kernels import is_plain
 from fusedcomm.comm.cuda.self_test import kernels_for
 
 _ALIGNMENT = 16
 
 
-class Parcel:
+class FusionBuffer:
     """A part for each list. Sizes follow from dtypes and shapes alone, so all ranks find the same.
 
     With `equal`, parts are padded to one size; with `exact`, a lone tensor is not padded at all. If

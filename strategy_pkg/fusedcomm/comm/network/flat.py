@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedcomm import _core
-from fusedcomm.comm.communicator import Op, Tensors
+from fusedcomm.comm.call import Op, Tensors
 from fusedcomm.comm.native import DTYPE_CODES, kernels
 
 _HALVES = (torch.float16, torch.bfloat16, torch.complex32)
@@ -31,29 +31,31 @@ def shaped_like(flat: Tensor, tensors: Tensors) -> list[Tensor]:
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-class Parcel:
+class Flat:
     """Tensors of one dtype as one flat tensor, which is their own memory where that will do."""
 
     def __init__(self, tensors: Tensors, dtype: torch.dtype, flat: Tensor | None = None) -> None:
         self._pairs: list[tuple[Tensor, Tensor]] = []
         if flat is None and len(tensors) == 1 and tensors[0].is_contiguous():
-            self.flat = tensors[0].view(-1)
+            self.tensor = tensors[0].view(-1)
             return
-        self.flat = torch.empty(count(tensors), dtype=dtype, device="cpu") if flat is None else flat
-        self._pairs += zip(tensors, shaped_like(self.flat, tensors), strict=True)
+        self.tensor = (
+            torch.empty(count(tensors), dtype=dtype, device="cpu") if flat is None else flat
+        )
+        self._pairs += zip(tensors, shaped_like(self.tensor, tensors), strict=True)
 
     def pack(self) -> Tensor:
         for tensor, part in self._pairs:
             part.copy_(tensor)
-        return self.flat
+        return self.tensor
 
     def unpack(self) -> None:
         for tensor, part in self._pairs:
             tensor.copy_(part)
 
 
-def parcels(tensors: Tensors) -> list[Parcel]:
-    return [Parcel(of_dtype(tensors, dtype), dtype) for dtype in dtypes_of(tensors)]
+def flats(tensors: Tensors) -> list[Flat]:
+    return [Flat(of_dtype(tensors, dtype), dtype) for dtype in dtypes_of(tensors)]
 
 
 class Arithmetic:
