@@ -94,7 +94,7 @@ def test_each_rank_holds_its_share_of_the_state():
         (optimizer,) = trainer.optimizers
         with pytest.raises(RuntimeError, match=f"rank {rank} holds only part"):
             optimizer.state_dict()
-        states = [*ShardedStep.of(optimizer)._state.values(), *optimizer.state.values()]
+        states = [*ShardedStep.of(optimizer).state.values(), *optimizer.state.values()]
         return sum(state["exp_avg"].untyped_storage().nbytes() for state in states) / 4
 
     total = 4 * 700 + 700 * 601 + 601 * 40 + 700 + 601

@@ -16,9 +16,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 BatchNorm = _BatchNorm  # the base of all of torch's
 
-# The id of the backward pass that this thread is running, or -1.
-current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
-
 
 def after_outermost_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: runs `callback` just before the user's `backward()` returns.
@@ -48,7 +45,7 @@ def times_written(tensor: torch.Tensor) -> int:
 
 def split_step(
     optimizer: torch.optim.Optimizer,
-) -> tuple[Callable[..., Any], Callable[[Callable[..., Any]], Callable[..., Any]]]:
+) -> tuple[Callable[..., Any], Callable[[Callable[..., Any]], Callable[..., Any]] | None]:
     """`optimizer.step` without its hooks, as a function of the optimizer, and what adds them.
 
     A step that anyone but torch has wrapped cannot be taken apart, and keeps its hooks.
@@ -62,7 +59,7 @@ def split_step(
     )
     if not torchs_own:
         whole = of_class if own is None else lambda _, *args, **kwargs: own(*args, **kwargs)
-        return whole, lambda step: step
+        return whole, None
 
     def bare(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if by_scheduler:

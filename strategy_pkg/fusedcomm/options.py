@@ -100,6 +100,7 @@ class Options:
     compression: str | None = _option(None, _one_of(None, "fp16", "bf16"))
     timeout: timedelta = _option(timedelta(minutes=30), _duration)  # noqa: RUF009
     shard_optimizer: bool = _option(False, _flag)
+    fuse_optimizer: bool = _option(True, _flag)
     keep_global_batch: bool = _option(True, _flag)
     exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)

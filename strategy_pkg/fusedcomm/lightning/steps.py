@@ -20,6 +20,7 @@ class Steps:
         self._parallel, self._automatic, self._scaled = parallel, automatic, scaled
         self._reducer = parallel.reducer
         self._syncs = True
+        self._optimizers: list[Optimizer] = []
         self._parameter_count = -1
         self.skipped = False  # training_step returned None
         self.weight = 1.0  # of this micro-batch's loss; a resumed run may deal uneven shares
@@ -38,10 +39,8 @@ class Steps:
     def forward(
         self, step: Callable[[], Any], optimizers: list[Optimizer], device: torch.device
     ) -> Any:
-        count = sum(len(group["params"]) for o in optimizers for group in o.param_groups)
-        if count != self._parameter_count:
-            self._parameter_count = count
-            self._parallel.follow_module()
+        self._optimizers = optimizers
+        self._follow_optimizers()
         self._parallel.before_forward(self._syncs)
         if not self._automatic:
             with self._parallel.reducing(self._syncs):  # a bare loss.backward() reduces too
@@ -56,14 +55,16 @@ class Steps:
             loss = loss * self.weight
         if reducer is None:
             return run(loss)
-        if not self.skipped:
-            reducer.contribute()
-        hook = loss.register_hook(lambda _: reducer.join_backward()) if loss.requires_grad else None
+        self._follow_optimizers()
+        contributes = not self.skipped
+        hook = loss.requires_grad and loss.register_hook(
+            lambda _: reducer.join_backward(contributes)
+        )
         try:
             with reducer.reducing(self._syncs):
                 return run(loss)
         finally:
-            if hook is not None:
+            if hook:
                 hook.remove()
 
     def reduced_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
@@ -81,6 +82,7 @@ class Steps:
         before = reducer.reductions
         loss = closure()
         if not self._automatic:
+            self._follow_optimizers()
             self._parallel.settle()
         else:
             if reducer.reductions == before:
@@ -91,3 +93,10 @@ class Steps:
         if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):
             return self._parallel.combine_loss(loss.detach() * self.weight, not self.skipped)
         return loss
+
+    def _follow_optimizers(self) -> None:
+        """Looks for new parameters when an optimizer has grown, which is cheap to notice."""
+        count = sum(len(group["params"]) for o in self._optimizers for group in o.param_groups)
+        if count != self._parameter_count:
+            self._parameter_count = count
+            self._parallel.follow_module()

@@ -17,7 +17,7 @@ from fusedcomm.comm.convert import convert
 from fusedcomm.comm.memory import HOST
 from fusedcomm.training.buckets import Bucket, plan_buckets
 from fusedcomm.training.routes import Route
-from fusedcomm.training.step import Closure, Kind, Update, trainable_parameters
+from fusedcomm.training.step import Closure, IndexOf, Kind, Update, trainable_parameters
 
 
 class AdasumStep(Kind):
@@ -35,8 +35,10 @@ class AdasumStep(Kind):
         optimizer: Optimizer,
         compression: str | None = None,
         combine: Callable[[Sequence[Tensor]], object] | None = None,
+        index_of: IndexOf = lambda _: None,
     ) -> None:
         self._comm, self._compression, self._combine = comm, compression, combine
+        self._index_of = index_of
         self._forms: list[tuple[Any, ...]] = []
         self._starts: dict[Tensor, Tensor] = {}
         self._buckets: list[Bucket] = []
@@ -85,6 +87,7 @@ class AdasumStep(Kind):
                     bucket.relocate(self._comm)
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
+        parameters = sorted(parameters, key=lambda parameter: self._index_of(parameter) or 0)
         self._starts = {parameter: torch.empty_like(parameter) for parameter in parameters}
         plan = plan_buckets(parameters, range(len(parameters)), math.inf)
         self._buckets = [Bucket([parameters[i] for i in part], self._compression) for part in plan]

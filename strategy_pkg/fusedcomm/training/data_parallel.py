@@ -1,37 +1,44 @@
 """One module replicated over the ranks: what DistributedDataParallel does, without a wrapper."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from fusedcomm.comm import Communicator
+from fusedcomm.comm.gather import as_tensor
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import AdasumStep
+from fusedcomm.training.fused import FUSABLE, FusedStep
 from fusedcomm.training.reducer import Reducer
+from fusedcomm.training.rehearsal import evaluates_only_first
 from fusedcomm.training.replica import (
     Buffers,
     check_replicas,
+    in_rank_zeros_order,
     replicated_parameters,
     sparse_parameters,
 )
 from fusedcomm.training.routes import Route
 from fusedcomm.training.sharding import ShardedStep
 from fusedcomm.training.state import broadcast_optimizer
-from fusedcomm.training.step import Kind
+from fusedcomm.training.step import IndexOf, Kind
 
 
 class DataParallel:
     """Under Adasum there is no reducer: gradients stay local, and the optimizers' updates combine.
 
-    All methods but `holds`, `reducing` and `close` are collectives.
+    All methods but `index_of`, `reducing` and `close` are collectives.
     """
 
     def __init__(self, comm: Communicator, module: nn.Module, options: Options) -> None:
         self.comm, self.module, self._options = comm, module, options
-        self._known: dict[Tensor, object] = {}
+        self._named: dict[str, Tensor] = {}
+        self._forms: dict[Tensor, object] = {}
+        self._indices: dict[Tensor, int] = {}
         self._kinds: list[Kind] = []  # of step, which end with this object
         self.reducer: Reducer | None = None
         if options.op != "adasum":
@@ -43,28 +50,24 @@ class DataParallel:
     def follow_module(self) -> None:
         """Takes in parameters that were added, replaced, cast or moved since the last call."""
         self._buffers = Buffers(self.module)
-        named = replicated_parameters(self.module)
-        present: dict[Tensor, object] = {p: (p.dtype, p.device, p.shape) for p in named.values()}
-        changed = [p for p, form in present.items() if self._known.get(p) != form]
-        if changed:
+        named = in_rank_zeros_order(self.comm, replicated_parameters(self.module))
+        forms: dict[Tensor, object] = {p: (p.dtype, p.device, p.shape) for p in named.values()}
+        marks = bytearray([*(self._forms.get(p) != form for p, form in forms.items()), 0])
+        self.comm.allreduce([as_tensor(marks)], "bor", "which parameters are new")
+        if changed := [parameter for parameter, mark in zip(forms, marks, strict=False) if mark]:
             self.comm.broadcast(changed, 0, "the module's parameters")
-        if self.reducer is not None and (
-            changed or not present or len(present) != len(self._known)
-        ):
+        if self.reducer is not None and (changed or not named or [*named] != [*self._named]):
             self.reducer.track(named, sparse_parameters(self.module), type(self.module).__name__)
-        self._known = present
+        self._named, self._forms = named, forms
+        self._indices = {parameter: index for index, parameter in enumerate(forms)}
 
-    def holds(self, parameter: Tensor) -> bool:
-        return parameter in self._known
+    def index_of(self, parameter: Tensor) -> int | None:
+        return self._indices.get(parameter)
 
     def adopt(self, optimizers: Iterable[Optimizer]) -> None:
-        """Starts each optimizer from rank 0's state."""
+        sparse = sparse_parameters(self.module)
         for optimizer in optimizers:
-            broadcast_optimizer(self.comm, optimizer)
-            if self._options.shard_optimizer and ShardedStep.of(optimizer) is None:
-                ShardedStep(self.comm, optimizer, self.holds, sparse_parameters(self.module))
-            if self._options.op == "adasum" and AdasumStep.of(optimizer) is None:
-                self._kinds.append(AdasumStep(self.comm, optimizer, self._options.compression))
+            self._kinds += adopt(self.comm, optimizer, self._options, self.index_of, sparse)
 
     def before_forward(self, reduces: bool) -> None:
         """As in DDP, rank 0's buffers win at the first forward pass after one that reduced."""
@@ -89,7 +92,9 @@ class DataParallel:
         return (pair[0] if self._options.op == "sum" else pair[0] / pair[1].clamp(min=1)).to(loss)
 
     def check(self) -> None:
-        check_replicas(self.comm, replicated_parameters(self.module))
+        check_replicas(
+            self.comm, in_rank_zeros_order(self.comm, replicated_parameters(self.module))
+        )
 
     def close(self) -> None:
         if self.reducer is not None:
@@ -97,3 +102,42 @@ class DataParallel:
             self.reducer.route.channel.close()
         while self._kinds:
             self._kinds.pop().close()
+
+
+def adopt(
+    comm: Communicator,
+    optimizer: Optimizer,
+    options: Options,
+    index_of: IndexOf,
+    sparse: Container[Tensor],
+) -> list[Kind]:
+    """A collective. Starts the optimizer from rank 0's state, and gives it its kinds of step.
+
+    Returns those that may be closed when training ends. A sharded step holds the state, and stays.
+    """
+    broadcast_optimizer(comm, optimizer, 0, index_of)
+    kinds: list[Kind] = []
+    fused = options.fuse_optimizer and type(optimizer) in FUSABLE
+    if options.shard_optimizer and not ShardedStep.of(optimizer) and _can_shard(comm, optimizer):
+        ShardedStep(comm, optimizer, index_of, sparse, fused)
+    if options.op == "adasum" and not AdasumStep.of(optimizer):
+        kinds.append(AdasumStep(comm, optimizer, options.compression, index_of=index_of))
+    if fused and not FusedStep.of(optimizer):
+        kinds.append(FusedStep(optimizer))
+    return kinds
+
+
+def _can_shard(comm: Communicator, optimizer: Optimizer) -> bool:
+    if isinstance(optimizer, LBFGS):
+        raise ValueError(
+            "shard_optimizer cannot shard LBFGS, whose every step needs all parameters at once."
+        )
+    if evaluates_only_first(optimizer):
+        return True
+    if comm.rank == 0:
+        warnings.warn(
+            f"shard_optimizer leaves {type(optimizer).__name__} whole on every rank, since its "
+            "step is not simply one call of the closure followed by an update.",
+            stacklevel=1,
+        )
+    return False

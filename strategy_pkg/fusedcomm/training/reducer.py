@@ -12,14 +12,15 @@ import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from fusedcomm._torch_private import after_outermost_backward, current_backward_id
 from fusedcomm.comm import CommError, name_ranks
 from fusedcomm.comm.gather import allgather_object, as_tensor
+from fusedcomm.training.backward_pass import BackwardPass
 from fusedcomm.training.layout import Layout
 from fusedcomm.training.loose import Loose, reduce_loose
 from fusedcomm.training.routes import Route
@@ -50,8 +51,13 @@ class Reducer:
         self._sums_once = route.op == "sum" and not route.sums_again
         self._hooks: list[RemovableHandle] = []
         self._indices: dict[Tensor, int] = {}
-        self._backward_id = -1
+        self._flags = bytearray()
+        self._pass: BackwardPass | None = None
+        self._contributes = False
         self.active = False
+        self.reduces_once = False  # whether a reducing pass sets `active` back
+        self.spare_bits = 0  # eight for the owner, which every exchange of flags ORs over the ranks
+        self.heard_bits = 0  # the result of the latest
         self.warn_if_not_finite = True
         self.reductions = 0  # how many times the flags have been exchanged
         self.contributors = 0  # in the latest of them
@@ -59,10 +65,16 @@ class Reducer:
     def track(
         self, named: Mapping[str, Tensor], unbucketed: Container[Tensor], owner: str = ""
     ) -> None:
-        """Between backward passes: these are the parameters from now on."""
+        """Between backward passes: these are the parameters from now on.
+
+        Gradients that are yet to be reduced stay so, and those of a new parameter count as such.
+        """
+        if self._pass is not None:
+            self._undo_failed_pass(self._pass)
         self._remove_hooks()
+        known = {parameter: self._flags[index] for parameter, index in self._indices.items()}
         self._names, self._parameters = list(named), list(named.values())
-        known, self._indices = self._indices, {p: i for i, p in enumerate(self._parameters)}
+        self._indices = {parameter: index for index, parameter in enumerate(self._parameters)}
         # One backward pass may end in several modules' reducers, which must not be confused.
         digest = zlib.crc32(repr(self._names).encode())
         self._label = f"the end of backward for {owner} {digest:08x}"
@@ -71,8 +83,8 @@ class Reducer:
         self._incoming: dict[int, Tensor] = {}
         self._reset()
         for index, parameter in enumerate(self._parameters):
-            if self._is_final and parameter not in known and parameter.grad is not None:
-                self._flags[index] = USED
+            if known and parameter.grad is not None:
+                self._flags[index] = known.get(parameter, USED) & USED
             if parameter.is_floating_point() or parameter.is_complex():
                 self._add_hooks(index, parameter)
 
@@ -84,15 +96,10 @@ class Reducer:
         finally:
             self.active = previous
 
-    def contribute(self) -> None:
-        """Counts this rank in the next average, even if its loss reaches no parameter."""
-        self._contributes = True
-
-    def join_backward(self) -> None:
-        """From inside a backward pass: reduces at its end, even if it reaches no parameter."""
-        if self.active and self._backward_id != current_backward_id():
-            self._backward_id = current_backward_id()
-            after_outermost_backward(self._on_backward_end)
+    def join_backward(self, contributes: bool) -> None:
+        """From inside a backward pass, which then counts even if it reaches no parameter."""
+        self._enter_pass(None)
+        self._contributes |= contributes
 
     def begin(self) -> Layout:
         """Begins a reduction of the parameters that now train, unless one has begun."""
@@ -101,6 +108,8 @@ class Reducer:
     def settle(self) -> int:
         """Joins one reduction without a backward pass. Returns how many ranks contributed."""
         with torch.no_grad():
+            if self._pass is not None:
+                self._undo_failed_pass(self._pass)
             self._reduce()
         return self.contributors
 
@@ -117,8 +126,6 @@ class Reducer:
         self._flags = bytearray(len(self._parameters))
         self._layout: Layout | None = None
         self._trainable = b""
-        self._backward_id = -1
-        self._contributes = False
         self.route.order.skip()
 
     def _add_hooks(self, index: int, parameter: Tensor) -> None:
@@ -146,20 +153,51 @@ class Reducer:
         final = self.active if self._is_final is None else self._is_final(parameter)
         if (index := self._indices.get(parameter)) is None:
             return
+        if self._is_final is None:
+            self._enter_pass(index).reached.append(index)
         if index in self._incoming:
             gradient.detach().copy_(self._incoming.pop(index))
         self._flags[index] |= USED
         if self._layout is not None and index in self._layout.packed:
             self._flags[index] |= LOOSE
         elif final:
-            self.join_backward()
             layout = self.begin()
             self._pack(layout, index, gradient)
             layout.start_full_buckets()
 
+    def _enter_pass(self, index: int | None) -> BackwardPass:
+        """`index` names a parameter to whose gradient the pass has already added."""
+        if self._pass is not None and self._pass.failed:
+            self._undo_failed_pass(self._pass, index)
+        if self._pass is None:
+            self._pass = BackwardPass(self._parameters, self._on_backward_end)
+            if index is not None:
+                self._pass.had_gradient[index] = bool(self._flags[index])
+        return self._pass
+
     def _on_backward_end(self) -> None:
-        if self._backward_id != -1:  # each nested pass queues this again
+        self._pass = None
+        if self.active:
+            self.active = not self.reduces_once
+            if self.route.sends_all:
+                self.begin()
             self.settle()
+
+    def _undo_failed_pass(self, failed: BackwardPass, current: int | None = None) -> None:
+        """An error has cut a pass short, and the program has caught it. Its batch is left out."""
+        self._pass = None
+        sent = self._layout is not None and self._layout.handles
+        if sent or not failed.take_back(current):
+            fate = "been sent" if sent else "been added to earlier ones, which zero_grad() drops"
+            self._fail(
+                f"Backward failed on rank {self._comm.rank} after it had reached "
+                f"{self._names[failed.reached[-1]]!r}, and training went on. That batch cannot be "
+                f"left out, since part of its gradients has {fate}."
+            )
+        for index in failed.reached:
+            self._flags[index] = 0
+        self._layout, self._contributes = None, False
+        self._incoming.clear()
 
     def _begin(self, trainable: bytes) -> Layout:
         layout = self._layouts.pop(trainable, None)
@@ -192,9 +230,9 @@ class Reducer:
     def _reduce(self) -> None:
         flags = self._exchange_flags()
         self.reductions += 1
-        if self.contributors:
-            scale = self.route.scale(self.contributors)
-            layout = self._agreed_layout(flags)
+        layout = self._agreed_layout(flags)
+        if self.contributors or layout is not None:
+            scale = self.route.scale(self.contributors) if self.contributors else 1
             places = {} if layout is None else layout.places
             used = [index for index, flag in enumerate(flags) if flag & USED]
             loose = {index for index in used if flags[index] & LOOSE or index not in places}
@@ -209,6 +247,7 @@ class Reducer:
             reduce_loose(self.route, gradients, scale)
             if self.warn_if_not_finite and any(flag & NOT_FINITE for flag in set(flags)):
                 self._warn_not_finite()
+        self._contributes = False
         self._reset()
 
     def _exchange_flags(self) -> bytearray:
@@ -227,8 +266,8 @@ class Reducer:
                 self._start_rest(layout, None)
             for index in layout.not_finite():
                 flags[index] |= NOT_FINITE
-        merged = flags + bytes(self._comm.size)
-        merged[len(flags) + self._comm.rank] = self._contributes or layout is not None
+        merged = flags + bytes([*[0] * self._comm.size, self.spare_bits])
+        merged[len(flags) + self._comm.rank] = self._contributes
         if layout is not None:
             for index, trains in enumerate(self._trainable):
                 merged[index] |= TRAINS if trains else FROZEN
@@ -236,7 +275,7 @@ class Reducer:
                 started = bucket.number < len(layout.handles)
                 merged[indices[0]] |= STARTED * started | MISPLACED * (not bucket.relocated)
         self.route.agree(as_tensor(merged), self._label)
-        self.contributors = sum(merged[len(flags) :])
+        self.contributors, self.heard_bits = sum(merged[len(flags) : -1]), merged[-1]
         return merged[: len(flags)]
 
     def _agreed_layout(self, flags: bytearray) -> Layout | None:
@@ -261,10 +300,12 @@ class Reducer:
         index = next(i for i, flag in enumerate(flags) if flag & TRAINS and flag & FROZEN)
         frozen = allgather_object(self._comm, not self._parameters[index].requires_grad)
         ranks = name_ranks([rank for rank, is_frozen in enumerate(frozen) if is_frozen])
-        reason = (
+        self._fail(
             f"Parameter {self._names[index]!r} is frozen on {ranks} and trains on the others. "
             "Set requires_grad alike on every rank."
         )
+
+    def _fail(self, reason: str) -> NoReturn:
         self.route.channel.abort(reason)
         self._comm.abort(reason)
         raise CommError(reason)

@@ -1,12 +1,15 @@
 """Which of a module's tensors are replicated, and keeping them equal on all ranks."""
 
+import zlib
+
 import torch
 from torch import Tensor, nn
 
 from fusedcomm._torch_private import ignored_by_ddp, own_buffers
-from fusedcomm.comm import Communicator, name_ranks
+from fusedcomm.comm import CommError, Communicator, name_ranks
 from fusedcomm.comm.gather import allgather_rows
 from fusedcomm.comm.memory import HOST
+from fusedcomm.training.state import broadcast_object
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -21,6 +24,22 @@ def replicated_parameters(module: nn.Module) -> dict[str, Tensor]:
                 "setup() or configure_model() for example."
             )
     return dict(named)
+
+
+def in_rank_zeros_order(comm: Communicator, named: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A collective. Deleting a parameter and registering it again moves it to its layer's end."""
+    names = broadcast_object(comm, list(named), 0, "the parameters' names")
+    if len(names) != len(named):
+        odd = sorted(named.keys() ^ set(names))[0]
+        reason = (
+            f"Rank {comm.rank} has {len(named)} parameters and rank 0 has {len(names)}: only one "
+            f"of them has {odd!r}. Build the same model on every rank."
+        )
+        comm.abort(reason)
+        raise CommError(reason)
+    if named.keys() == set(names):
+        return {name: named[name] for name in names}
+    return dict(zip(names, named.values(), strict=True))  # by position, as in DDP
 
 
 def sparse_parameters(module: nn.Module) -> set[Tensor]:
@@ -62,12 +81,15 @@ class Buffers:
 
     def __init__(self, module: nn.Module) -> None:
         ignored = ignored_by_ddp(module)
-        self._places = [
-            (own_buffers(layer), name)
+        places = {
+            f"{prefix}.{name}".lstrip("."): (own_buffers(layer), name)
             for prefix, layer in module.named_modules()
             for name in own_buffers(layer)
-            if f"{prefix}.{name}".lstrip(".") not in ignored
-        ]
+        }
+        # By name, since a rank may have registered one again, and so have them in another order.
+        names = sorted(places.keys() - ignored)
+        self._places = [places[name] for name in names]
+        self._label = f"the module's buffers, with names {zlib.crc32(repr(names).encode()):08x}"
 
     def tensors(self) -> list[Tensor]:
         found = (table.get(name) for table, name in self._places)
@@ -75,4 +97,4 @@ class Buffers:
 
     def broadcast(self, comm: Communicator) -> None:
         if self._places:
-            comm.broadcast(self.tensors(), 0, "the module's buffers")
+            comm.broadcast(self.tensors(), 0, self._label)

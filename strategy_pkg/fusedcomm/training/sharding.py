@@ -1,17 +1,19 @@
 """Each rank updates only its shard of the weights, and publishes it.
 
 A large parameter under an elementwise optimizer is cut into one shard per rank. Any other is a
-shard as a whole, owned by one rank. A block is a stretch of a shard, small enough to stay in cache
-through the optimizer's many passes. During `step`, the user's own optimizer is shown this
-rank's blocks in place of the parameters, and their state in place of its own.
+shard as a whole, owned by one rank. A block is a stretch of a shard that the optimizer takes as one
+tensor: small enough to stay in cache, if its update makes many passes. During the update the user's
+own optimizer is shown this rank's blocks in place of the parameters, and their state as its own.
 
-Gradients are reduced in full as usual, so clipping, scalers and hooks need to know none of this.
+Gradients come from `.grad`, so clipping, scalers and hooks need to know none of this.
 """
 
+import itertools
+import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,8 +21,9 @@ from torch import Tensor, optim
 
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.memory import HOST
+from fusedcomm.training.fused import is_dense
 from fusedcomm.training.state import gather_object
-from fusedcomm.training.step import Closure, Kind, Update, evaluate
+from fusedcomm.training.step import Closure, IndexOf, Kind, Update, evaluate
 
 State = dict[str, Any]
 
@@ -31,59 +34,113 @@ _ELEMENTWISE = {
 }
 _LEAST_CUT = 2**14  # elements; below this, calling the optimizer costs more than its arithmetic
 _BLOCK_BYTES = 2**19
+_NUMBER = operator.attrgetter("number")
 
 
 @dataclass
-class _Plan:
-    shards: list[Tensor | None]  # by rank, each a view of the parameter
-    blocks: list[tuple[Tensor, slice]]  # this rank's, with their places in the flat parameter
+class Partition:
+    """How one parameter is divided. A place is a stretch of its elements, in memory's order."""
+
+    number: int | None  # the same on all ranks, if the parameter is replicated
     whole: bool
-    address: int
+    places: list[slice]  # by rank
+    blocks: list[tuple[Tensor, slice]]  # this rank's
+    shards: list[Tensor | None] = field(default_factory=list)  # by rank, views of the parameter
+    address: int = 0  # of the parameter, when the views were made
 
 
 class ShardedStep(Kind):
-    """Makes `optimizer.step` a collective.
+    """Makes `optimizer.step` a collective. Parameters without an index keep their local step.
 
-    Parameters that are not `replicated` keep their ordinary, local step.
+    `fused` says that the update will take a single pass.
     """
 
     def __init__(
         self,
         comm: Communicator,
         optimizer: optim.Optimizer,
-        replicated: Callable[[Tensor], bool],
+        index_of: IndexOf,
         sparse: Container[Tensor],
+        fused: bool,
     ) -> None:
-        if isinstance(optimizer, optim.LBFGS):
-            raise ValueError(
-                "shard_optimizer cannot shard LBFGS, whose every step needs all parameters at once."
-            )
-        self._comm = comm
+        self._comm, self._index_of, self._sparse, self._fused = comm, index_of, sparse, fused
         self._optimizer: optim.Optimizer = weakref.proxy(optimizer)
-        self._replicated, self._sparse = replicated, sparse
-        self._forget()
-        optimizer.register_load_state_dict_post_hook(lambda _: self._forget())
+        self._partitions: dict[Tensor, Partition] = {}
+        self._loads = [0] * comm.size  # elements of whole parameters
+        self._numbers = itertools.count()
+        self._complete = False
+        self.state: defaultdict[Tensor, State] = defaultdict(dict)  # by block
+        optimizer.register_load_state_dict_post_hook(lambda _: self.state.clear())
         optimizer.register_state_dict_pre_hook(lambda _: self._refuse_partial_state())
         self.attach(optimizer)
 
     def run(self, optimizer: optim.Optimizer, update: Update, closure: Closure) -> Any:
         loss = evaluate(closure)
-        self._update(update)
+        groups = optimizer.param_groups
+        originals, own_state = [group["params"] for group in groups], optimizer.state
+        stepped = self.partitions(p for params in originals for p in params if p.grad is not None)
+        shown = [
+            [block for p in params if p in stepped for block in _with_gradients(p, stepped[p])]
+            for params in originals
+        ]
+        try:
+            optimizer.state = self.state
+            for group, blocks in zip(groups, shown, strict=True):
+                group["params"] = blocks
+            update(closure and (lambda: loss))
+        finally:
+            optimizer.state = own_state
+            for group, params in zip(groups, originals, strict=True):
+                group["params"] = params
+            for partition in stepped.values():
+                for block, _ in () if partition.whole else partition.blocks:
+                    block.grad = None  # or the gradient's bucket could not be used again
+        shared = sorted((p for p in stepped.values() if p.number is not None), key=_NUMBER)
+        shards = [
+            [shard for partition in shared if (shard := partition.shards[rank]) is not None]
+            for rank in range(self._comm.size)
+        ]
+        self._comm.allgather(shards, shards[self._comm.rank], "the updated weights")
+        torch.autograd.graph.increment_version(list(stepped))
         return loss
+
+    def partitions(self, parameters: Iterable[Tensor]) -> dict[Tensor, Partition]:
+        """All ranks must ask for the same replicated ones, in any order.
+
+        This rank takes its part of any state that the optimizer has been given for them.
+        """
+        parameters = list(parameters)
+        new = {parameter for parameter in parameters if parameter not in self._partitions}
+        for parameter in sorted(new, key=lambda p: (-p.numel(), self._index_of(p) or 0)):
+            self._partitions[parameter] = self._divide(parameter)
+        found = {parameter: self._partitions[parameter] for parameter in parameters}
+        given = self._optimizer.state
+        for parameter, partition in found.items():
+            if partition.address != parameter.data_ptr():
+                _follow(parameter, partition)
+            if given and (state := given.pop(parameter, None)):
+                for block, place in partition.blocks:
+                    self.state[block] = state if partition.whole else _cut(state, parameter, place)
+        return found
 
     def full_state_dict(self) -> State:
         """A collective. Rank 0 gets what an unsharded optimizer would give, and the others {}."""
-        mine = [
-            [self._state[block] for block, _ in plan.blocks if block in self._state]
-            for plan in self._plans.values()
-        ]
+        mine = {
+            partition.number: [self.state[b] for b, _ in partition.blocks if b in self.state]
+            for partition in self._partitions.values()
+            if partition.number is not None
+        }
         everyone = gather_object(self._comm, mine, "sharded optimizer state")
         if not everyone:
             return {}
         full = self._optimizer.state.copy()
-        for parameter, plan in self._plans.items():
-            if parts := [part for theirs in everyone for part in theirs.pop(0)]:
-                full[parameter] = parts[0] if plan.whole else _join(parts, parameter)
+        for parameter, partition in self._partitions.items():
+            if partition.number is None:
+                parts = [self.state[parameter]] if parameter in self.state else []
+            else:
+                parts = [part for theirs in everyone for part in theirs[partition.number]]
+            if parts:
+                full[parameter] = parts[0] if partition.whole else _join(parts, parameter)
         own, self._optimizer.state = self._optimizer.state, full
         try:
             self._complete = True
@@ -91,101 +148,65 @@ class ShardedStep(Kind):
         finally:
             self._optimizer.state, self._complete = own, False
 
-    def _forget(self) -> None:
-        self._plans: dict[Tensor, _Plan] = {}
-        self._state: defaultdict[Tensor, State] = defaultdict(dict)
-        self._loads = [0] * self._comm.size
-        self._complete = False
-
     def _refuse_partial_state(self) -> None:
-        if self._plans and not self._complete:
+        if self._partitions and not self._complete:
             raise RuntimeError(
                 f"With shard_optimizer, rank {self._comm.rank} holds only part of the optimizer's "
                 "state. Save a checkpoint on all ranks to get the whole."
             )
 
-    def _update(self, update: Update) -> None:
-        optimizer, comm = self._optimizer, self._comm
-        groups = optimizer.param_groups
-        originals, own_state = [group["params"] for group in groups], optimizer.state
-        stepped: list[_Plan] = []
-        shown = [[t for p in params for t in self._stand_ins(p, stepped)] for params in originals]
-        try:
-            optimizer.state = self._state
-            for group, tensors in zip(groups, shown, strict=True):
-                group["params"] = tensors
-            update(None)
-        finally:
-            optimizer.state = own_state
-            for group, params in zip(groups, originals, strict=True):
-                group["params"] = params
-            for block in (block for plan in stepped if not plan.whole for block, _ in plan.blocks):
-                block.grad = None  # or the gradient's bucket could not be used again
-        shards = [
-            [shard for plan in stepped if (shard := plan.shards[rank]) is not None]
-            for rank in range(comm.size)
-        ]
-        comm.allgather(shards, shards[comm.rank], "the updated weights")
-
-    def _stand_ins(self, parameter: Tensor, stepped: list[_Plan]) -> list[Tensor]:
-        gradient = parameter.grad
-        if gradient is None:
-            return []
-        plan = self._plans.get(parameter) or self._plan(parameter)
-        if plan.address != parameter.data_ptr():
-            self._follow(parameter, plan)
-        stepped.append(plan)
-        if not plan.whole:
-            if gradient.is_sparse or gradient.stride() != parameter.stride():
-                gradient = torch.empty_like(parameter).copy_(gradient.to_dense())
-            flat = _flat(gradient)
-            for block, place in plan.blocks:
-                block.grad = flat[place]
-        return [block for block, _ in plan.blocks]
-
-    def _plan(self, parameter: Tensor) -> _Plan:
-        """Also takes this rank's part of any state that was loaded or made beforehand."""
+    def _divide(self, parameter: Tensor) -> Partition:
         rank, size, count = self._comm.rank, self._comm.size, parameter.numel()
-        state = self._optimizer.state.pop(parameter, None)
-        plan = self._plans[parameter] = _Plan([None] * size, [], not self._can_cut(parameter), 0)
-        if not plan.whole:
-            step = _BLOCK_BYTES // parameter.element_size() if parameter.device == HOST else count
-            begin, end = count * rank // size, count * (rank + 1) // size
-            places = [slice(at, min(at + step, end)) for at in range(begin, end, step)]
-            plan.blocks = [(_flat(parameter)[place], place) for place in places]
-        elif not self._replicated(parameter):
-            plan.blocks = [(parameter, slice(None))]
-        else:
+        everything = [(parameter, slice(0, count))]
+        if self._index_of(parameter) is None:
+            return Partition(None, True, [], everything)
+        if not self._can_cut(parameter):
             owner = self._loads.index(min(self._loads))
             self._loads[owner] += count
-            plan.shards[owner] = parameter
-            plan.blocks = [(parameter, slice(None))] if owner == rank else []
-        for block, place in plan.blocks if state else ():
-            assert state is not None
-            self._state[block] = state if plan.whole else _cut(state, parameter, place)
-        return plan
-
-    def _follow(self, parameter: Tensor, plan: _Plan) -> None:
-        """Points the views at the parameter's memory, which assigning to `.data` replaces."""
-        plan.address = parameter.data_ptr()
-        if not plan.whole:
-            flat, size, count = _flat(parameter), self._comm.size, parameter.numel()
-            plan.shards = [flat[count * r // size : count * (r + 1) // size] for r in range(size)]
-            for block, place in plan.blocks:
-                block.data = flat[place]
+            places = [slice(0, count * (r == owner)) for r in range(size)]
+            return Partition(next(self._numbers), True, places, everything * (rank == owner))
+        places = [slice(count * r // size, count * (r + 1) // size) for r in range(size)]
+        cached = parameter.device == HOST and not self._fused
+        length = _BLOCK_BYTES // parameter.element_size() if cached else count
+        begin, end = places[rank].start, places[rank].stop
+        parts = [slice(at, min(at + length, end)) for at in range(begin, end, length)]
+        return Partition(
+            next(self._numbers), False, places, [(flat(parameter)[p], p) for p in parts]
+        )
 
     def _can_cut(self, parameter: Tensor) -> bool:
-        dense = torch.empty_like(parameter, device="meta").stride() == parameter.stride()
         return (
             self._optimizer.__class__ in _ELEMENTWISE
             and parameter.numel() >= _LEAST_CUT
-            and dense
-            and self._replicated(parameter)
+            and is_dense(parameter)
             and parameter not in self._sparse
         )
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def _follow(parameter: Tensor, partition: Partition) -> None:
+    """Points the views at the parameter's memory, which assigning to `.data` replaces."""
+    partition.address = parameter.data_ptr()
+    if partition.whole:
+        partition.shards = [parameter if place.stop else None for place in partition.places]
+        return
+    elements = flat(parameter)
+    partition.shards = [elements[place] for place in partition.places]
+    for block, place in partition.blocks:
+        block.data = elements[place]
+
+
+def _with_gradients(parameter: Tensor, partition: Partition) -> list[Tensor]:
+    gradient = parameter.grad
+    if not partition.whole and gradient is not None:
+        if gradient.is_sparse or gradient.stride() != parameter.stride():
+            gradient = torch.empty_like(parameter).copy_(gradient.to_dense())
+        elements = flat(gradient)
+        for block, place in partition.blocks:
+            block.grad = elements[place]
+    return [block for block, _ in partition.blocks]
+
+
+def flat(tensor: Tensor) -> Tensor:
     """The elements of a dense tensor in their order in memory."""
     return tensor.detach().as_strided([tensor.numel()], [1])
 
@@ -197,7 +218,7 @@ def _cut(state: State, parameter: Tensor, place: slice) -> State:
         if value.shape == parameter.shape:
             if value.stride() != parameter.stride():
                 value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-            value = _flat(value)[place]
+            value = flat(value)[place]
         return value.clone()
 
     return {key: part(value) for key, value in state.items()}

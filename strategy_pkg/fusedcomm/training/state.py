@@ -12,6 +12,7 @@ from fusedcomm.comm import Communicator
 from fusedcomm.comm.gather import as_tensor
 from fusedcomm.comm.memory import HOST
 from fusedcomm.comm.native import DTYPE_CODES
+from fusedcomm.training.step import IndexOf
 
 T = TypeVar("T")
 
@@ -98,7 +99,10 @@ def gather_object(comm: Communicator, value: T, label: str = "") -> list[T]:
 
 
 def broadcast_optimizer(
-    comm: Communicator, optimizer: torch.optim.Optimizer, root: int = 0
+    comm: Communicator,
+    optimizer: torch.optim.Optimizer,
+    root: int = 0,
+    index_of: IndexOf = lambda _: None,
 ) -> None:
     """Gives every rank the root's state and hyperparameters.
 
@@ -106,6 +110,7 @@ def broadcast_optimizer(
     """
     groups = optimizer.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]
+    parameters.sort(key=lambda parameter: index_of(parameter) or 0)
     # Ranks whose optimizers are built differently fail on this label.
     sizes = [(len(group["params"]), sum(p.numel() for p in group["params"])) for group in groups]
     label = f"the state of an optimizer with groups of (tensors, elements) {sizes}"

@@ -18,6 +18,8 @@ from torch.optim import Optimizer
 from fusedcomm._torch_private import split_step
 
 Closure = Callable[[], Any] | None
+# A replicated parameter's place in an order that all ranks share. Others have none.
+IndexOf = Callable[[Tensor], int | None]
 Update = Callable[[Closure], Any]
 K = TypeVar("K", bound="Kind")
 
@@ -36,6 +38,8 @@ class Kind:
         self._siblings: list[Kind] = step.outer if self.around_hooks else step.inner
         self._siblings.append(self)
         self._step = step
+        # Where someone else has wrapped the step, the hooks are out of reach, inside `update`.
+        self.encloses_hooks = self.around_hooks or not step.apart
 
     def close(self) -> None:
         """When the last kind has closed, the optimizer has the `step` that it had before."""
@@ -57,7 +61,9 @@ class _Step:
         self._optimizer = reference = weakref.ref(optimizer)
         self._previous = vars(optimizer).get("step")
         bare, add_hooks = split_step(optimizer)
-        whole = _nest(self.outer, add_hooks(_nest(self.inner, bare)))
+        self.apart = add_hooks is not None
+        inner = _nest(self.inner, bare)
+        whole = _nest(self.outer, add_hooks(inner) if add_hooks else inner)
 
         @functools.wraps(type(optimizer).step)
         def step(_: object, *args: Any, **kwargs: Any) -> Any:
