@@ -11,7 +11,7 @@ from tests.models import samples, weights
 def train(model, folder, size, strategy=None, count=24, batch_size=2, ckpt_path=None, **arguments):
     """On a rank. `strategy` is a dict of our options or any other, and "auto" is one process."""
     if strategy is None or isinstance(strategy, dict):
-        strategy = FusedCommStrategy(timeout=20, **strategy or {})
+        strategy = FusedCommStrategy(**{"timeout": 20, **(strategy or {})})
     settings = {"accelerator": "cpu", "max_epochs": 1, "default_root_dir": folder, **arguments}
     data = samples(count)
     if strategy == "auto":

@@ -169,7 +169,7 @@ def check_sparse(rank, as_dense):
     torch.manual_seed(0)
     model = nn.Embedding(9, 2, sparse=True)
     central = copy.deepcopy(model)
-    optimizer, reference = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, central))
+    optimizer, reference = (torch.optim.SparseAdam(m.parameters(), 0.1) for m in (model, central))
     fc.DistributedOptimizer(optimizer, sparse_as_dense=as_dense)
     for step in range(3):
         optimizer.zero_grad()
@@ -177,7 +177,7 @@ def check_sparse(rank, as_dense):
         if rank != step:
             model(torch.tensor([rank, 5])).square().sum().backward()
         optimizer.step()
-        assert model.weight.grad.is_sparse != as_dense
+        assert model.weight.grad.is_sparse
         rows = torch.tensor([[r, 5] for r in range(SIZE) if r != step])
         (central(rows).square().sum() / SIZE).backward()
         reference.step()

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -281,3 +282,24 @@ def check_process_sets(rank):
 
 def test_process_sets_run_their_own_ops(run):
     run(check_process_sets)
+
+
+def check_horovods_habits(rank):
+    for grouped, slope in (
+        (partial(hvd.grouped_allreduce, op=hvd.Sum), SIZE),
+        (partial(hvd.grouped_allreduce, op=hvd.Max), 1),
+        (hvd.grouped_allgather, 1),
+        (hvd.grouped_reducescatter, 1),
+        (fc.grouped_allgather, SIZE),
+    ):
+        inputs = [torch.ones(SIZE, n, requires_grad=True) for n in (1, 2)]
+        for output in grouped(inputs):
+            output.sum().backward()
+        assert all(tensor.grad.eq(slope).all() for tensor in inputs)
+    for kind in RuntimeError, ValueError:
+        with pytest.raises(kind, match="op must be Sum or Average"):
+            hvd.reducescatter(torch.ones(SIZE), op=hvd.Adasum)
+
+
+def test_grouped_outputs_have_backward_passes_of_their_own_and_errors_are_horovods(run):
+    run(check_horovods_habits)

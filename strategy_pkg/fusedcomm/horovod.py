@@ -50,8 +50,16 @@ class HorovodInternalError(CommError):
     """A collective failed."""
 
 
+class _Refusal(ValueError, RuntimeError):
+    """Horovod raises the first for arguments that Python checks, and the second for C++'s."""
+
+
 _HOROVOD = Convention(
-    true_gradients=False, failure=HorovodInternalError, misuse=AssertionError, pedantic=True
+    refusal=_Refusal,
+    true_gradients=False,
+    failure=HorovodInternalError,
+    misuse=AssertionError,
+    pedantic=True,
 )
 
 

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -12,14 +13,8 @@ from typing import Any
 _HINTS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "batched_grad_copy")
 _DDP_NAMES = {"bucket_cap_mb": "fusion_threshold_mb", "forward_sync_buffers": "broadcast_buffers"}
 
-_USE_COMPRESSION = "the reducer takes no hooks; to send halves, pass compression='fp16' or 'bf16'"
 # DDP's other arguments, with the value that asks for nothing, and why no other is possible.
 _REFUSED: dict[str, tuple[Any, str]] = {
-    "ddp_comm_hook": (None, _USE_COMPRESSION),
-    "ddp_comm_state": (None, _USE_COMPRESSION),
-    "ddp_comm_wrapper": (None, _USE_COMPRESSION),
-    "model_averaging_period": (None, "gradients are reduced on every step"),
-    "process_group_backend": ("fusedcomm", "the strategy brings its own backend"),
     "process_group": (None, "the strategy trains on all ranks"),
     "device_mesh": (None, "the strategy trains on all ranks"),
     "device_ids": (None, "the Trainer's `devices` places the model"),
@@ -33,6 +28,13 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "skip_all_reduce_unused_params": (False, "buckets that no rank used are skipped anyway"),
     "bucket_cap_mb_list": (None, "use fusion_threshold_mb"),
 }
+_NOT_AVERAGE = "op='sum'", "op='adasum'"
+_CONFLICTS = (
+    ("shard_optimizer", ["op='adasum'"], "for which every rank needs a whole optimizer of its own"),
+    ("shard_optimizer", ["model_averaging_period"], "for which every rank takes steps of its own"),
+    ("ddp_comm_hook", [*_NOT_AVERAGE, "compression"], "since the hook does all of the reduction"),
+    ("loss_weight_key", [*_NOT_AVERAGE, "model_averaging_period"], "since it asks for one mean"),
+)
 
 
 def _word(value: Any) -> str:
@@ -87,6 +89,28 @@ def _path(value: Any) -> str | None:
     return None if _word(value) in ("none", "null", "") else str(value)
 
 
+def _name(value: Any) -> str | None:
+    if not isinstance(value, str):
+        raise ValueError("a string")
+    return None if _word(value) in ("none", "null", "") else value
+
+
+def _count(value: Any) -> int:
+    if not (_number(value) >= 1 and _number(value).is_integer()):
+        raise ValueError("a whole number, 1 or more")
+    return int(_number(value))
+
+
+def _function(value: Any) -> Any:
+    try:
+        function = pkgutil.resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError, ValueError):
+        function = None
+    if not callable(function):
+        raise ValueError("a function, or its dotted name")
+    return function
+
+
 def _option(default: Any, read: Callable[[Any], Any]) -> Any:
     return field(default=default, metadata={"read": read})
 
@@ -101,19 +125,25 @@ class Options:
     timeout: timedelta = _option(timedelta(minutes=30), _duration)  # noqa: RUF009
     shard_optimizer: bool = _option(False, _flag)
     fuse_optimizer: bool = _option(True, _flag)
+    loss_weight_key: str | None = _option(None, _name)
     keep_global_batch: bool = _option(True, _flag)
     exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)
     timeline: str | None = _option(None, _path)
     log_timing: bool = _option(False, _flag)
     start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))
+    process_group_backend: str = _option("fusedcomm", _word)
+    ddp_comm_hook: Any = _option(None, _function)  # noqa: RUF009
+    ddp_comm_state: Any = _option(None, lambda value: value)  # noqa: RUF009
+    ddp_comm_wrapper: Any = _option(None, _function)  # noqa: RUF009
+    model_averaging_period: int | None = _option(None, _count)
 
     def __post_init__(self) -> None:
-        if self.shard_optimizer and self.op == "adasum":
-            raise ValueError(
-                "shard_optimizer cannot be combined with op='adasum', for which every rank needs "
-                "a whole optimizer of its own."
-            )
+        asked = {name for name, value in vars(self).items() if value} | {f"op={self.op!r}"}
+        for name, rivals, reason in _CONFLICTS:
+            for rival in rivals:
+                if name in asked and rival in asked:
+                    raise ValueError(f"{name} cannot be combined with {rival}, {reason}.")
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":

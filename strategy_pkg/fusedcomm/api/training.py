@@ -62,11 +62,13 @@ def DistributedOptimizer(
     exchange = Exchange(optimizer, convention)
     if process_set.included() is not False:
         team, predivide = team_of(process_set), gradient_predivide_factor
-        route = NamedRoute(team, op_name(op), compression, predivide, buckets, convention)
+        route = NamedRoute(
+            team, op_name(op), compression, predivide, buckets, sparse_as_dense, convention
+        )
         if op == Adasum:
             exchange = UpdateExchange(optimizer, convention, route)
         else:
-            exchange = GradientExchange(optimizer, convention, route, names, sparse_as_dense)
+            exchange = GradientExchange(optimizer, convention, route, names)
     exchange.backward_passes_per_step = backward_passes_per_step
     return distribute(optimizer, exchange)
 

@@ -12,6 +12,9 @@ _LIGHTNING = (
     "precision_plugin",
     "precision",
 )
+_SHARED = "timeout", "start_method", "process_group_backend"
+# From these, Lightning's own strategy averages the models under post-local SGD.
+_OF_HOOKS = "ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"
 
 
 def sort_arguments(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
@@ -19,5 +22,7 @@ def sort_arguments(given: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     given = {name: value for name, value in given.items() if value is not None}
     base = {name: given.pop(name) for name in _LIGHTNING if name in given}
     options = Options.read(given)
-    base |= {"timeout": options.timeout, "start_method": options.start_method}
-    return options, base | {"process_group_backend": "fusedcomm"}
+    base |= {name: getattr(options, name) for name in _SHARED}
+    if options.ddp_comm_hook is not None or options.model_averaging_period is not None:
+        base |= {name: getattr(options, name) for name in _OF_HOOKS}
+    return options, base

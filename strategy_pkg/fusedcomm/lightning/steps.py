@@ -10,6 +10,7 @@ from torch.optim import LBFGS, Optimizer
 
 from fusedcomm.training.adasum import agree_on_overflow
 from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.loss_weights import LossWeights
 from fusedcomm.training.step import trainable_parameters
 
 
@@ -26,6 +27,19 @@ class Steps:
         self.weight = 1.0  # of this micro-batch's loss; a resumed run may deal uneven shares
         if self._reducer is not None and scaled:
             self._reducer.warn_if_not_finite = False  # the scaler expects overflows
+        self._weights = self._new_weights()
+        self._factor: float | Tensor = 1.0  # of this micro-batch's gradients, by its own weight
+
+    @property
+    def loss_weight_state(self) -> tuple[float, float] | None:
+        """The weight of the unreduced gradients, and its unit. None without `loss_weight_key`."""
+        weights = self._weights
+        return None if weights is None else (float(weights.pending), weights.unit)
+
+    @loss_weight_state.setter
+    def loss_weight_state(self, state: tuple[float, float] | None) -> None:
+        if self._weights and state:
+            self._weights.pending, self._weights.unit = state
 
     @contextmanager
     def without_sync(self) -> Iterator[None]:
@@ -47,19 +61,28 @@ class Steps:
                 return step()
         output = step() if self.weight else None
         self.skipped = output is None and self.weight != 0
+        if self._weights is not None:
+            self._factor = self._weights.factor(0 if output is None else self._weights.read(output))
         return torch.zeros((), device=device, requires_grad=True) if output is None else output
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
-        reducer = self._reducer
-        if self.weight != 1:
+        reducer, factor = self._reducer, self._factor
+        if self._weights is None and self.weight != 1:
             loss = loss * self.weight
         if reducer is None:
             return run(loss)
         self._follow_optimizers()
-        contributes = not self.skipped
-        hook = loss.requires_grad and loss.register_hook(
-            lambda _: reducer.join_backward(contributes)
-        )
+        if self._weights is not None:
+            self._weights.pending += factor / self._accumulation
+        weightless = not isinstance(factor, Tensor) and factor == 0
+        if weightless:  # a mean over nothing is NaN, and zero times that too
+            loss = torch.zeros_like(loss, requires_grad=True)
+
+        def on_backward(gradient: Tensor) -> Tensor | None:
+            reducer.join_backward(not (self.skipped or weightless))
+            return None if self._weights is None else (gradient * factor).to(gradient.dtype)
+
+        hook = loss.requires_grad and loss.register_hook(on_backward)
         try:
             with reducer.reducing(self._syncs):
                 return run(loss)
@@ -91,8 +114,35 @@ class Steps:
                 optimizer.zero_grad(set_to_none=True)  # or momentum would still move the weights
                 return loss if isinstance(optimizer, LBFGS) else None
         if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):
+            if self._weights is not None:
+                weight = float(self._factor)
+                return self._parallel.combine_loss(loss.detach() * weight, weight)
             return self._parallel.combine_loss(loss.detach() * self.weight, not self.skipped)
         return loss
+
+    @property
+    def _accumulation(self) -> int:
+        """By which Lightning has divided the loss."""
+        module: Any = self._parallel.module
+        return int(module.trainer.accumulate_grad_batches)
+
+    def _new_weights(self) -> LossWeights | None:
+        options, module = self._parallel.options, self._parallel.module
+        if options.loss_weight_key is None or self._reducer is None:
+            return None
+        if not self._automatic:
+            raise ValueError(
+                "loss_weight_key weighs the loss that training_step returns, and so needs "
+                "automatic optimization."
+            )
+        narrow = (
+            self._scaled
+            or options.compression == "fp16"
+            or options.ddp_comm_hook is not None
+            or any(parameter.dtype == torch.float16 for parameter in module.parameters())
+        )
+        self._reducer.weights = LossWeights(self._parallel.comm, options.loss_weight_key, narrow)
+        return self._reducer.weights
 
     def _follow_optimizers(self) -> None:
         """Looks for new parameters when an optimizer has grown, which is cheap to notice."""

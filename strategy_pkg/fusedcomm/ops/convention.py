@@ -9,6 +9,7 @@ from fusedcomm.comm import CommError
 class Convention:
     true_gradients: bool = True  # those of the sum of all ranks' losses
     failure: type[CommError] = CommError
+    refusal: type[ValueError] = ValueError  # of an op's arguments
     misuse: type[Exception] = RuntimeError  # of an optimizer
     pedantic: bool = False  # warns of old spellings and needless calls
 

@@ -52,7 +52,7 @@ class PendingOp:
         except ValueError as error:
             channel = op.engine.channel
             what = op.collective.kind + (f" {op.name!r}" if op.name else "")
-            raise ValueError(
+            raise convention.refusal(
                 f"{what} on rank {channel.job_ranks[channel.rank]}: {error}."
             ) from None
 
@@ -128,7 +128,9 @@ class _Attach(torch.autograd.Function):
         ctx.engine, ctx.convention, ctx.name = op.engine, convention, request.name
         shapes = [tensor.shape for tensor in inputs]
         ctx.facts = Forward(op.collective, op.engine.channel, request.extents, shapes)
-        if needs_inputs(op.collective):
+        # Merely reading saved tensors would rule out a second backward pass, for another output.
+        ctx.saves = convention.true_gradients and needs_inputs(op.collective)
+        if ctx.saves:
             ctx.save_for_backward(*inputs)
         return tuple(request.outputs)
 
@@ -140,7 +142,9 @@ class _Attach(torch.autograd.Function):
             return outputs
 
         exact = ctx.convention.true_gradients
-        found = input_gradients(ctx.facts, run, gradients, ctx.saved_tensors, exact)
+        found = input_gradients(
+            ctx.facts, run, gradients, ctx.saved_tensors if ctx.saves else (), exact
+        )
         return None, None, None, *found
 
 

@@ -12,7 +12,8 @@ from fusedcomm.comm import Communicator
 from fusedcomm.comm.packer import new_packer
 
 _COMPRESSED = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_ALIGNMENT = 16  # elements; keeps every gradient on a vector boundary
+
+Scale = float | Tensor  # a tensor where the number is known only on a device
 
 
 def plan_buckets(
@@ -51,14 +52,19 @@ class Bucket:
     names: Sequence[str] = ()
 
     def __init__(
-        self, parameters: Sequence[Tensor], compression: str | None, prescale: float = 1.0
+        self,
+        parameters: Sequence[Tensor],
+        compression: str | None,
+        prescale: float = 1.0,
+        lends: bool = True,
+        alignment: int = 16,  # elements, which keeps every gradient on a vector boundary
     ) -> None:
         self.parameters, self.prescale, self.packer = parameters, prescale, new_packer(parameters)
         first = parameters[0]
         wide = first.dtype in (torch.float32, torch.float64)
         self._dtype = _COMPRESSED[compression] if compression and wide else first.dtype
-        self._lends = self._dtype == first.dtype
-        sizes = (-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters)
+        self.lends = lends and self._dtype == first.dtype
+        sizes = (-(-parameter.numel() // alignment) * alignment for parameter in parameters)
         *self._offsets, self._numel = itertools.accumulate(sizes, initial=0)
         self._strides = [torch.empty_like(p, device="meta").stride() for p in parameters]
         shapes = [tuple(parameter.shape) for parameter in parameters]
@@ -71,16 +77,13 @@ class Bucket:
 
     def claim(self) -> None:
         """Call before the first `pack` of a reduction."""
-        if storage_users(self._storage) > self._own_users:
-            self._lends = False
+        if self.lends and storage_users(self._storage) > self._own_users:
+            self.lends = False
             self._use_private_buffer()
 
     def relocate(self, comm: Communicator) -> None:
-        """A blocking collective, between reductions. Moves to the channel's fastest memory."""
-        device = self.flat.device
-        del self.flat, self.views, self._storage
-        self.packer.use(())
-        self._use(comm.allocate(self._numel, self._dtype, device).zero_())
+        """A blocking collective. Moves the contents to the channel's fastest memory."""
+        self._use(comm.allocate(self._numel, self._dtype, self.flat.device).copy_(self.flat))
         self.relocated = True
 
     def pack(self, position: int, gradient: Tensor | None) -> None:
@@ -91,8 +94,11 @@ class Bucket:
         """Call after the last `pack` of a reduction."""
         self.packer.seal()
 
-    def unpack(self, positions: Sequence[int], scale: float = 1.0) -> None:
-        if self._lends and self.relocated and scale == 1:
+    def unpack(self, positions: Sequence[int], scale: Scale = 1.0) -> None:
+        if isinstance(scale, Tensor) or (self.lends and scale != 1):
+            self.flat.mul_(scale.to(self.flat.device) if isinstance(scale, Tensor) else scale)
+            scale = 1.0
+        if self.lends:
             for position in positions:
                 self.parameters[position].grad = self.views[position].detach()
             return

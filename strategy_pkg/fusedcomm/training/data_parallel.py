@@ -10,9 +10,11 @@ from torch.optim import LBFGS, Optimizer
 
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.gather import as_tensor
+from fusedcomm.comm.memory import HOST
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import AdasumStep
 from fusedcomm.training.fused import FUSABLE, FusedStep
+from fusedcomm.training.hook_route import HookRoute
 from fusedcomm.training.reducer import Reducer
 from fusedcomm.training.rehearsal import evaluates_only_first
 from fusedcomm.training.replica import (
@@ -26,6 +28,7 @@ from fusedcomm.training.routes import Route
 from fusedcomm.training.sharding import ShardedStep
 from fusedcomm.training.state import broadcast_optimizer
 from fusedcomm.training.step import IndexOf, Kind
+from fusedcomm.training.sync_batchnorm import SyncBatchNorm
 
 
 class DataParallel:
@@ -35,13 +38,16 @@ class DataParallel:
     """
 
     def __init__(self, comm: Communicator, module: nn.Module, options: Options) -> None:
-        self.comm, self.module, self._options = comm, module, options
+        self.comm, self.module, self.options = comm, module, options
         self._named: dict[str, Tensor] = {}
         self._forms: dict[Tensor, object] = {}
         self._indices: dict[Tensor, int] = {}
         self._kinds: list[Kind] = []  # of step, which end with this object
         self.reducer: Reducer | None = None
-        if options.op != "adasum":
+        if options.ddp_comm_hook is not None:
+            hold = any(isinstance(m, SyncBatchNorm | nn.SyncBatchNorm) for m in module.modules())
+            self.reducer = Reducer(HookRoute(comm, options, hold))
+        elif options.op != "adasum":
             self.reducer = Reducer(Route(comm, comm.new_channel(), options))
         self.follow_module()
         self._buffers.broadcast(comm)
@@ -67,11 +73,11 @@ class DataParallel:
     def adopt(self, optimizers: Iterable[Optimizer]) -> None:
         sparse = sparse_parameters(self.module)
         for optimizer in optimizers:
-            self._kinds += adopt(self.comm, optimizer, self._options, self.index_of, sparse)
+            self._kinds += adopt(self.comm, optimizer, self.options, self.index_of, sparse)
 
     def before_forward(self, reduces: bool) -> None:
         """As in DDP, rank 0's buffers win at the first forward pass after one that reduced."""
-        if self._buffers_stale and self._options.broadcast_buffers:
+        if self._buffers_stale and self.options.broadcast_buffers:
             self._buffers.broadcast(self.comm)
         self._buffers_stale = reduces
         if self.reducer is not None:
@@ -85,21 +91,30 @@ class DataParallel:
         while self.reducer is not None and self.reducer.settle():
             pass
 
-    def combine_loss(self, loss: Tensor, contributes: bool) -> Tensor:
-        """The loss whose gradient the ranks now hold, for optimizers that steer by its value."""
-        pair = torch.tensor([float(loss), 1.0] if contributes else [0.0, 0.0], dtype=torch.float64)
+    def combine_loss(self, loss: Tensor, weight: float) -> Tensor:
+        """The loss whose gradient the ranks now hold, for optimizers that steer by its value.
+
+        A rank's `loss` has been multiplied by its `weight` in the mean.
+        """
+        pair = torch.tensor(
+            [float(loss) if weight else 0, weight], dtype=torch.float64, device=HOST
+        )
         self.comm.allreduce([pair], "sum", "the loss for a line search")
-        return (pair[0] if self._options.op == "sum" else pair[0] / pair[1].clamp(min=1)).to(loss)
+        return (pair[0] if self.options.op == "sum" else pair[0] / (float(pair[1]) or 1)).to(loss)
 
     def check(self) -> None:
-        check_replicas(
-            self.comm, in_rank_zeros_order(self.comm, replicated_parameters(self.module))
-        )
+        """A hook may let the replicas differ on purpose, as local SGD does."""
+        if self.reducer is not None and self.reducer.weights is not None:
+            self.reducer.weights.check(wait=True)
+        if self.options.ddp_comm_hook is None:
+            named = in_rank_zeros_order(self.comm, replicated_parameters(self.module))
+            check_replicas(self.comm, named)
 
     def close(self) -> None:
         if self.reducer is not None:
             self.reducer.close()
-            self.reducer.route.channel.close()
+            if self.reducer.route.channel is not self.comm:
+                self.reducer.route.channel.close()
         while self._kinds:
             self._kinds.pop().close()
 

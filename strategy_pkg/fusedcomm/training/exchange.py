@@ -86,11 +86,9 @@ class GradientExchange(Exchange):
         convention: Convention,
         route: NamedRoute,
         names: dict[Tensor, str],
-        sparse_as_dense: bool,
     ) -> None:
         super().__init__(optimizer, convention)
         self._engine, self._given_names = route.engine, names
-        self._sparse_as_dense = sparse_as_dense
         self._reducer = Reducer(route, self._is_final)
         weakref.finalize(optimizer, self._reducer.close)
         self._reducer.warn_if_not_finite = False
@@ -117,11 +115,7 @@ class GradientExchange(Exchange):
             self._passes.clear()
             self._sent.clear()
             self.in_flight = False
-        for parameter in self._names:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                if self._sparse_as_dense:
-                    parameter.grad = parameter.grad.to_dense()
-                self._sparse.add(parameter)
+        self._sparse.update(p for p in self._names if p.grad is not None and p.grad.is_sparse)
         self.synchronized = True
 
     def _reduce(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from fusedcomm.comm import Handle, trace
+from fusedcomm.training.buckets import Scale
 from fusedcomm.training.routes import Route
 
 
@@ -46,7 +47,7 @@ class Layout:
         self.buckets[number].seal()
         self.handles.append(self._route.start(self.buckets[number]))
 
-    def finish(self, indices: Iterable[int], scale: float, misplaced: list[bool]) -> None:
+    def finish(self, indices: Iterable[int], scale: Scale, misplaced: list[bool]) -> None:
         for handle in self.handles:
             handle.wait()
         self.handles.clear()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedcomm.comm.memory import HOST
+from fusedcomm.training.buckets import Scale
 from fusedcomm.training.routes import Route
 
 
@@ -15,19 +16,18 @@ class Loose(NamedTuple):
     sparse: bool  # on any rank
 
 
-def reduce_loose(route: Route, gradients: list[Loose], scale: float) -> None:
+def reduce_loose(route: Route, gradients: list[Loose], scale: Scale) -> None:
     """A blocking collective. Sets each parameter's `.grad` to the reduction times `scale`."""
     dense = []
     for parameter, gradient, sparse in gradients:
         if sparse:
-            total = route.sum_sparse(_as_sparse(route, parameter, gradient))
-            parameter.grad = total * (scale / route.comm.size if route.op == "average" else scale)
+            parameter.grad = route.reduce_sparse(_as_sparse(route, parameter, gradient)) * scale
         else:
             parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient
             dense.append(parameter.grad)
     if dense:
         route.allreduce(dense, route.op, "loose gradients")
-    if scale != 1:
+    if isinstance(scale, Tensor) or scale != 1:
         for gradient in dense:
             gradient.mul_(scale)
 

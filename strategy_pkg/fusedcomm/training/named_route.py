@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from fusedcomm.ops.reductions import AllReduce
 from fusedcomm.ops.sparse import start_sparse_allreduce
 from fusedcomm.ops.team import Team
 from fusedcomm.options import Options
-from fusedcomm.training.buckets import Bucket, plan_buckets
+from fusedcomm.training.buckets import Bucket, Scale, plan_buckets
 from fusedcomm.training.routes import Route
 
 
@@ -31,14 +32,16 @@ class NamedRoute(Route):
         compression: Compressor,
         predivide: float,
         groups: int | list[list[Tensor]],
+        sparse_as_dense: bool,
         convention: Convention,
     ) -> None:
         # Buckets cast while they pack, which leaves the op nothing to do.
-        cast = compression.option if isinstance(compression, Cast) else None
+        halves = compression.option if isinstance(compression, Cast) else None
         self._compression = Compression.none if isinstance(compression, Cast) else compression
-        super().__init__(team.comm, team.engine.channel, Options(op=op, compression=cast))
+        super().__init__(team.comm, team.engine.channel, Options(op=op, compression=halves))
         self.engine, self._name = team.engine, f"optimizer {next(team.optimizer_numbers)}"
         self._predivide, self._groups, self._convention = predivide, groups, convention
+        self._dense_compression = compression if sparse_as_dense else None
 
     def plan(self, parameters: Sequence[Tensor], members: list[int]) -> list[list[int]]:
         """A group is one bucket for each dtype and device in it. The rest are bucketed by size."""
@@ -55,7 +58,7 @@ class NamedRoute(Route):
         return sorted(plan, key=min, reverse=True)
 
     def new_bucket(self, parameters: Sequence[Tensor]) -> Bucket:
-        return Bucket(parameters, self.options.compression, prescale=1 / self._predivide)
+        return Bucket(parameters, self.options.compression, 1 / self._predivide, lends=False)
 
     def begin(self, buckets: Sequence[Bucket]) -> int:
         self._digests = b"".join(bucket.layout_digest.to_bytes(4, "little") for bucket in buckets)
@@ -77,19 +80,26 @@ class NamedRoute(Route):
             self.channel.abort(reason)
             raise self._convention.failure(reason)
 
-    def finish(self, bucket: Bucket, positions: list[int], scale: float, misplaced: bool) -> None:
+    def finish(self, bucket: Bucket, positions: list[int], scale: Scale, misplaced: bool) -> None:
         bucket.unpack(positions, self._predivide)
 
-    def scale(self, contributors: float) -> float:
+    def scale(self, weight: Scale) -> Scale:
         return 1  # as in Horovod, an average counts the ranks that have joined
 
     def allreduce(self, tensors: list[Tensor], op: Op, label: str) -> None:
         self.submit(label, tensors, op).result()
 
-    def sum_sparse(self, tensor: Tensor) -> Tensor:
-        name = f"{self._name}: a sparse gradient"
-        total: Tensor = start_sparse_allreduce(self.engine, tensor, name, "sum", self._convention)()
-        return total
+    def reduce_sparse(self, tensor: Tensor) -> Tensor:
+        name, convention = f"{self._name}: a sparse gradient", self._convention
+        if self._dense_compression is None:
+            return cast(
+                Tensor, start_sparse_allreduce(self.engine, tensor, name, self.op, convention)()
+            )
+        reduction = AllReduce(self.op, 1 / self._predivide, self._predivide)
+        named = NamedOp(self.engine, reduction, name, self._dense_compression)
+        dense = tensor.to_dense()
+        PendingOp(named, [dense], convention, in_place=True).result()
+        return dense.to_sparse(tensor.sparse_dim())
 
     @torch.no_grad()
     def submit(self, what: str, tensors: Sequence[Tensor], op: Op) -> PendingOp:

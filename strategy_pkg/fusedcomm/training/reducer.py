@@ -12,7 +12,8 @@ import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import NoReturn
+from itertools import pairwise
+from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -21,8 +22,10 @@ from torch.utils.hooks import RemovableHandle
 from fusedcomm.comm import CommError, name_ranks
 from fusedcomm.comm.gather import allgather_object, as_tensor
 from fusedcomm.training.backward_pass import BackwardPass
+from fusedcomm.training.buckets import Scale
 from fusedcomm.training.layout import Layout
 from fusedcomm.training.loose import Loose, reduce_loose
+from fusedcomm.training.loss_weights import LossWeights
 from fusedcomm.training.routes import Route
 
 # A parameter's flags. The exchange ORs them over the ranks.
@@ -36,6 +39,15 @@ STARTED = 64  # on a bucket's first parameter: the bucket has started reducing
 MISPLACED = 128  # on a bucket's first parameter: the bucket is not in the fastest memory
 
 _KEPT_LAYOUTS = 4  # enough for optimizers that take turns; gradual unfreezing never looks back
+
+
+class Rider(Protocol):
+    """Bytes that travel with the flags, to save a call. All ranks send equally many."""
+
+    def message(self) -> bytes: ...
+
+    def hear(self, merged: bytes) -> None:
+        """Gets the OR of the ranks' messages."""
 
 
 class Reducer:
@@ -56,6 +68,8 @@ class Reducer:
         self._contributes = False
         self.active = False
         self.reduces_once = False  # whether a reducing pass sets `active` back
+        self.riders: list[Rider] = []
+        self.weights: LossWeights | None = None  # without which all contributors weigh the same
         self.spare_bits = 0  # eight for the owner, which every exchange of flags ORs over the ranks
         self.heard_bits = 0  # the result of the latest
         self.warn_if_not_finite = True
@@ -232,12 +246,13 @@ class Reducer:
         self.reductions += 1
         layout = self._agreed_layout(flags)
         if self.contributors or layout is not None:
-            scale = self.route.scale(self.contributors) if self.contributors else 1
             places = {} if layout is None else layout.places
             used = [index for index, flag in enumerate(flags) if flag & USED]
             loose = {index for index in used if flags[index] & LOOSE or index not in places}
             if layout is not None:
                 self._start_rest(layout, flags)
+            scale = self._scale()
+            if layout is not None:
                 misplaced = [bool(flags[indices[0]] & MISPLACED) for indices in layout.plan]
                 layout.finish((i for i in used if i not in loose), scale, misplaced)
             gradients = [
@@ -249,6 +264,13 @@ class Reducer:
                 self._warn_not_finite()
         self._contributes = False
         self._reset()
+
+    def _scale(self) -> Scale:
+        if self.weights is None:
+            return self.route.scale(self.contributors or 1)
+        return self.route.scale(
+            self.weights.take_total(self.route.channel, self._parameters[0].device)
+        )
 
     def _exchange_flags(self) -> bytearray:
         flags, layout = self._flags, self._layout
@@ -274,8 +296,16 @@ class Reducer:
             for bucket, indices in zip(layout.buckets, layout.plan, strict=True):
                 started = bucket.number < len(layout.handles)
                 merged[indices[0]] |= STARTED * started | MISPLACED * (not bucket.relocated)
+        riders = [*self.riders, self.weights] if self.weights else self.riders
+        edges = [len(merged)]
+        for rider in riders:
+            merged += rider.message()
+            edges.append(len(merged))
         self.route.agree(as_tensor(merged), self._label)
-        self.contributors, self.heard_bits = sum(merged[len(flags) : -1]), merged[-1]
+        for rider, (begin, end) in zip(riders, pairwise(edges), strict=True):
+            rider.hear(bytes(merged[begin:end]))
+        *contributes, self.heard_bits = merged[len(flags) : edges[0]]
+        self.contributors = sum(contributes)
         return merged[: len(flags)]
 
     def _agreed_layout(self, flags: bytearray) -> Layout | None:

@@ -9,7 +9,7 @@ from fusedcomm.comm import Communicator, Handle, Op
 from fusedcomm.comm.memory import on_device
 from fusedcomm.comm.sparse import sparse_sum
 from fusedcomm.options import Options
-from fusedcomm.training.buckets import Bucket, plan_buckets
+from fusedcomm.training.buckets import Bucket, Scale, plan_buckets
 
 
 class Route:
@@ -58,22 +58,22 @@ class Route:
         self.order.end()
         self.comm.allreduce([flags], "bor", label)
 
-    def scale(self, contributors: float) -> float:
-        """Turns the op's result into the one over only the ranks that contributed."""
-        return 1 if self.op == "sum" else self.comm.size / contributors
+    def scale(self, weight: Scale) -> Scale:
+        """Turns the op's result into the one for ranks whose weights add up to this."""
+        return 1 if self.op == "sum" else self.comm.size / weight
 
-    def finish(self, bucket: Bucket, positions: list[int], scale: float, misplaced: bool) -> None:
+    def finish(self, bucket: Bucket, positions: list[int], scale: Scale, misplaced: bool) -> None:
         """Hands on the gradients at these positions. `misplaced` is the same on all ranks."""
-        bucket.unpack(positions, scale)
         if misplaced:
             bucket.relocate(self.channel)
+        bucket.unpack(positions, scale)
 
     def allreduce(self, tensors: list[Tensor], op: Op, label: str) -> None:
-        """This and `sum_sparse` block, and serve the gradients that no bucket carries."""
+        """This and `reduce_sparse` block, and serve the gradients that no bucket carries."""
         self.channel.allreduce(tensors, op, label)
 
-    def sum_sparse(self, tensor: Tensor) -> Tensor:
-        return sparse_sum(self.channel, tensor)
+    def reduce_sparse(self, tensor: Tensor) -> Tensor:
+        return sparse_sum(self.channel, tensor) / (self.comm.size if self.op == "average" else 1)
 
 
 class _LaunchOrder:

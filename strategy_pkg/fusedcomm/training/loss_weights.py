@@ -1,0 +1,99 @@
+"""Makes a step's gradient the mean over all ranks' micro-batches, each with a weight of its own.
+
+A micro-batch's loss is multiplied by its weight before backward, and the reduced gradients are
+divided by the total. Weights count in a unit that keeps the products within float16's range. It is
+a power of two, and so changes no bit of a result that needs no such help.
+"""
+
+import math
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedcomm.comm import Communicator, name_ranks, streams
+from fusedcomm.comm.memory import HOST, on_device
+
+
+class LossWeights:
+    """The totals ride with the reducer's flags.
+
+    One on a device cannot without stalling it. It follows the buckets instead, and is checked once
+    it has reached the host. With `narrow`, the first weights are exchanged to choose the unit.
+    """
+
+    def __init__(self, comm: Communicator, key: str, narrow: bool) -> None:
+        self._comm, self._key = comm, key
+        self.unit = 0.0 if narrow else 1.0  # zero until it has been chosen
+        self.pending: float | Tensor = 0.0  # the sum of the factors of the unreduced gradients
+        self._totals = np.zeros(comm.size)  # by rank; negative for one that is on a device
+        self._fetching: list[tuple[Tensor, streams.Marks]] = []
+
+    def read(self, output: Any) -> float | Tensor:
+        """The weight in what `training_step` returned."""
+        if not hasattr(output, "keys") or self._key not in output:
+            got = f"the keys {[*output]}" if hasattr(output, "keys") else type(output).__name__
+            self._fail([self._comm.rank], f"a dict that has {self._key!r}, and returned {got}")
+        weight = output[self._key]
+        if isinstance(weight, Tensor) and weight.numel() == 1 and on_device(weight):
+            weight = weight.detach().reshape(()).double()
+            return weight.where((weight >= 0) & (weight < math.inf), math.nan)
+        try:
+            number = math.nan if isinstance(weight, str) else float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            number = math.nan
+        if not 0 <= number < math.inf:
+            self._fail([self._comm.rank], f"{self._demand}, and returned {weight!r}")
+        return number
+
+    def factor(self, weight: float | Tensor) -> float | Tensor:
+        """For the loss. Every rank calls this once for each micro-batch, whatever its weight."""
+        if not self.unit:
+            most = torch.tensor(float(weight), dtype=torch.float64, device=HOST).nan_to_num()
+            self._comm.allreduce([most], "max", "the unit of the losses' weights")
+            self.unit = 2.0 ** math.ceil(math.log2(most)) if most > 0 else 0.0
+        return weight / (self.unit or 1.0)
+
+    def message(self) -> bytes:
+        totals = np.zeros(self._comm.size)
+        totals[self._comm.rank] = -1 if isinstance(self.pending, Tensor) else self.pending
+        return totals.tobytes()
+
+    def hear(self, merged: bytes) -> None:
+        self._totals = np.frombuffer(merged)
+
+    def take_total(self, channel: Communicator, device: torch.device) -> float | Tensor:
+        """A collective, after the flags and the last bucket. A total of zero counts as infinite."""
+        mine, self.pending = self.pending, 0.0
+        if self._totals.min() >= 0:
+            return math.fsum(self._totals) or math.inf
+        self.check(wait=False)
+        totals = torch.zeros(self._comm.size, dtype=torch.float64, device=device)
+        totals[self._comm.rank].fill_(mine)
+        channel.allreduce([totals], "sum", "the losses' weights")
+        self._fetching.append((totals.to(HOST, non_blocking=True), streams.mark([device])))
+        total = totals.sum()
+        return total.where(total != 0, math.inf)
+
+    def check(self, wait: bool) -> None:
+        while self._fetching:
+            totals, marks = self._fetching[0]
+            for event in marks.values():
+                if not (wait or event.query()):
+                    return
+                event.synchronize()
+            del self._fetching[0]
+            if ranks := totals.isnan().nonzero().flatten().tolist():
+                self._fail(ranks, f"{self._demand}, and did not in a recent step")
+
+    @property
+    def _demand(self) -> str:
+        return f"one finite number, 0 or more, under {self._key!r}"
+
+    def _fail(self, ranks: list[int], problem: str) -> NoReturn:
+        reason = (
+            f"With loss_weight_key, training_step on {name_ranks(ranks)} must return {problem}."
+        )
+        self._comm.abort(reason)
+        raise ValueError(reason)
