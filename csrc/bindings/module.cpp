@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {
              [](nb::handle tensor) { return view_if_addressable(tensor).has_value(); });
   bind_faults(module);
   bind_kernels(module);
+  bind_update(module);
   bind_segment(module);
   bind_endpoint(module);
   bind_hosts(module);

@@ -37,6 +37,38 @@ using DotsFn = Dots (*)(const std::byte* a, const std::byte* b, std::size_t coun
 // target. The operands' `bytes` is the length of a source.
 using WeighFn = void (*)(const Operands&, const double* weights);
 
+// One step of SGD or Adam, as coefficients. With g the sum of the gradients and w the weight:
+//   g = g * gradient_scale + w * penalty
+//   mean = mean * keep + g * take
+//   square = square * keep_square + g * g * (1 - keep_square)
+//   w = w * shrink - direction * step_size
+// Adam's direction is mean / (sqrt(square) * root_scale + epsilon), and its keep is 1 - take.
+// SGD's is g without a mean, g + mean * keep with `nesterov`, and otherwise the mean.
+struct Rule {
+  double gradient_scale;
+  double penalty;
+  double shrink;
+  double step_size;
+  double keep;
+  double take;
+  bool nesterov;
+  bool adam;
+  double keep_square;
+  double root_scale;
+  double epsilon;
+};
+
+// Arrays as long as the gradients. A moment that the optimizer does not keep is null.
+struct UpdateOperands {
+  Operands gradients;  // the targets receive copies of the new weights
+  std::byte* weights;
+  std::byte* mean;
+  std::byte* square;
+  std::byte* largest_square;  // AMSGrad's, which then takes the place of `square` in the direction
+};
+
+using UpdateFn = void (*)(const UpdateOperands&, const Rule&);
+
 // The arithmetic for one instruction set. A finder returns null for what is not defined.
 struct Kernels {
   const char* name;
@@ -44,6 +76,7 @@ struct Kernels {
   ConvertFn (*find_convert)(DType target, DType source);
   DotsFn (*find_dots)(DType dtype);
   WeighFn (*find_weigh)(DType target, DType source);  // equal, or one of them float64
+  UpdateFn (*find_update)(DType dtype);
 };
 
 // The sets that this processor can run, fastest first.

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from torch import Tensor
 
@@ -68,6 +68,32 @@ class Kernels:
         self, matrices: list[Tensor], inputs: int, allgather: Callable[[bytes], list[bytes]], /
     ) -> None: ...
 
+class Rule:
+    def __init__(
+        self,
+        gradient_scale: float,
+        penalty: float,
+        shrink: float,
+        step_size: float,
+        keep: float,
+        take: float,
+        nesterov: bool = ...,
+        adam: bool = ...,
+        keep_square: float = ...,
+        root_scale: float = ...,
+        epsilon: float = ...,
+    ) -> None: ...
+
+# A dtype, a number of elements, and the addresses of the sources and of the targets.
+_Stretch: TypeAlias = tuple[int, int, list[int], list[int]]
+
+# An update is its gradients, its rule, and the addresses of its weights and of its moments.
+def update_shards(
+    kernels: Kernels, updates: list[tuple[_Stretch, Rule, int, list[int]]], threads: int, /
+) -> None: ...
+def fold_shards(
+    kernels: Kernels, stretches: list[_Stretch], op: int, measure: bool, threads: int, /
+) -> float: ...
 def supported_kernels() -> list[Kernels]: ...
 def select_kernels(name: str, /) -> Kernels: ...
 def fold(

@@ -30,6 +30,11 @@ _REFUSED: dict[str, tuple[Any, str]] = {
 }
 _NOT_AVERAGE = "op='sum'", "op='adasum'"
 _CONFLICTS = (
+    (
+        "shard_gradients",
+        ["ddp_comm_hook", "op='adasum'"],
+        "which needs whole gradients on each rank",
+    ),
     ("shard_optimizer", ["op='adasum'"], "for which every rank needs a whole optimizer of its own"),
     ("shard_optimizer", ["model_averaging_period"], "for which every rank takes steps of its own"),
     ("ddp_comm_hook", [*_NOT_AVERAGE, "compression"], "since the hook does all of the reduction"),
@@ -124,6 +129,7 @@ class Options:
     compression: str | None = _option(None, _one_of(None, "fp16", "bf16"))
     timeout: timedelta = _option(timedelta(minutes=30), _duration)  # noqa: RUF009
     shard_optimizer: bool = _option(False, _flag)
+    shard_gradients: bool = _option(False, _flag)
     fuse_optimizer: bool = _option(True, _flag)
     loss_weight_key: str | None = _option(None, _name)
     keep_global_batch: bool = _option(True, _flag)
@@ -139,6 +145,8 @@ class Options:
     model_averaging_period: int | None = _option(None, _count)
 
     def __post_init__(self) -> None:
+        if self.shard_gradients:
+            object.__setattr__(self, "shard_optimizer", True)
         asked = {name for name, value in vars(self).items() if value} | {f"op={self.op!r}"}
         for name, rivals, reason in _CONFLICTS:
             for rival in rivals:

@@ -1,16 +1,19 @@
 """A training step's backward pass and optimizer step, with the reduction in between."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from fusedcomm.lightning.scattering import scattering, unscale_for_fused, warn_of_readers
 from fusedcomm.training.adasum import agree_on_overflow
 from fusedcomm.training.data_parallel import DataParallel
 from fusedcomm.training.loss_weights import LossWeights
+from fusedcomm.training.scatter_route import ScatterRoute
+from fusedcomm.training.scattered_step import ScatteredStep
 from fusedcomm.training.step import trainable_parameters
 
 
@@ -29,6 +32,11 @@ class Steps:
             self._reducer.warn_if_not_finite = False  # the scaler expects overflows
         self._weights = self._new_weights()
         self._factor: float | Tensor = 1.0  # of this micro-batch's gradients, by its own weight
+        # Under manual optimization any code may follow backward, so the gradients stay whole.
+        route = self._reducer.route if self._reducer is not None and automatic else None
+        self._scatter = route if isinstance(route, ScatterRoute) else None
+        if self._scatter is not None:
+            warn_of_readers(parallel.module)
 
     @property
     def loss_weight_state(self) -> tuple[float, float] | None:
@@ -73,7 +81,8 @@ class Steps:
             return run(loss)
         self._follow_optimizers()
         if self._weights is not None:
-            self._weights.pending += factor / self._accumulation
+            # Lightning has divided the loss by the same number.
+            self._weights.pending += factor / self._trainer.accumulate_grad_batches
         weightless = not isinstance(factor, Tensor) and factor == 0
         if weightless:  # a mean over nothing is NaN, and zero times that too
             loss = torch.zeros_like(loss, requires_grad=True)
@@ -89,6 +98,12 @@ class Steps:
         finally:
             if hook:
                 hook.remove()
+
+    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Around the precision plugin's optimizer step."""
+        if self._scatter is None or (step := ScatteredStep.of(optimizer)) is None:
+            return nullcontext()
+        return scattering(self._scatter, step, self._trainer.precision_plugin)
 
     def reduced_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         """Runs the closure, and leaves the same gradients on all ranks."""
@@ -113,6 +128,8 @@ class Steps:
             if not reducer.contributors:
                 optimizer.zero_grad(set_to_none=True)  # or momentum would still move the weights
                 return loss if isinstance(optimizer, LBFGS) else None
+            if self._scatter is not None and self._scatter.step is not None:
+                unscale_for_fused(optimizer, self._trainer.precision_plugin)
         if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):
             if self._weights is not None:
                 weight = float(self._factor)
@@ -121,10 +138,8 @@ class Steps:
         return loss
 
     @property
-    def _accumulation(self) -> int:
-        """By which Lightning has divided the loss."""
-        module: Any = self._parallel.module
-        return int(module.trainer.accumulate_grad_batches)
+    def _trainer(self) -> Any:
+        return self._parallel.module.trainer
 
     def _new_weights(self) -> LossWeights | None:
         options, module = self._parallel.options, self._parallel.module

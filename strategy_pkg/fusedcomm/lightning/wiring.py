@@ -124,9 +124,11 @@ class TrainerWiring(DDPStrategy):
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if self.steps is not None:
-            closure = partial(self.steps.reduced_closure, optimizer, closure)
-        return super().optimizer_step(optimizer, closure, *args, **kwargs)
+        if self.steps is None:
+            return super().optimizer_step(optimizer, closure, *args, **kwargs)
+        closure = partial(self.steps.reduced_closure, optimizer, closure)
+        with self.steps.stepping(optimizer):
+            return super().optimizer_step(optimizer, closure, *args, **kwargs)
 
     @override
     def on_validation_start(self) -> None:

@@ -31,7 +31,7 @@ class BackwardPass:
         A later pass has just added to the gradient at `current`.
         """
         left = {i for i in self.reached if i != current and _has_values(self._parameters[i].grad)}
-        if left and (current in self.reached or any(self.had_gradient[i] for i in left)):
+        if left and (current in self.reached or any(self.had_gradient[i] for i in self.reached)):
             return False
         for index in left:
             self._parameters[index].grad = None

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from fusedcomm.comm import Communicator
+from fusedcomm.comm import Communicator, Op
 from fusedcomm.comm.gather import as_tensor
 from fusedcomm.comm.memory import HOST
 from fusedcomm.options import Options
@@ -25,6 +26,8 @@ from fusedcomm.training.replica import (
     sparse_parameters,
 )
 from fusedcomm.training.routes import Route
+from fusedcomm.training.scatter_route import ScatterRoute
+from fusedcomm.training.scattered_step import ScatteredStep
 from fusedcomm.training.sharding import ShardedStep
 from fusedcomm.training.state import broadcast_optimizer
 from fusedcomm.training.step import IndexOf, Kind
@@ -48,7 +51,8 @@ class DataParallel:
             hold = any(isinstance(m, SyncBatchNorm | nn.SyncBatchNorm) for m in module.modules())
             self.reducer = Reducer(HookRoute(comm, options, hold))
         elif options.op != "adasum":
-            self.reducer = Reducer(Route(comm, comm.new_channel(), options))
+            route = ScatterRoute if options.shard_gradients else Route
+            self.reducer = Reducer(route(comm, comm.new_channel(), options))
         self.follow_module()
         self._buffers.broadcast(comm)
         self._buffers_stale = False
@@ -134,7 +138,10 @@ def adopt(
     kinds: list[Kind] = []
     fused = options.fuse_optimizer and type(optimizer) in FUSABLE
     if options.shard_optimizer and not ShardedStep.of(optimizer) and _can_shard(comm, optimizer):
-        ShardedStep(comm, optimizer, index_of, sparse, fused)
+        if options.shard_gradients:
+            ScatteredStep(comm, optimizer, cast(Op, options.op), index_of, sparse, fused)
+        else:
+            ShardedStep(comm, optimizer, index_of, sparse, fused)
     if options.op == "adasum" and not AdasumStep.of(optimizer):
         kinds.append(AdasumStep(comm, optimizer, options.compression, index_of=index_of))
     if fused and not FusedStep.of(optimizer):

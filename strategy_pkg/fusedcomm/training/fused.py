@@ -86,14 +86,16 @@ def _split(group: Group, optimizer: optim.Optimizer) -> list[Group]:
     for parameter in group["params"]:
         if (gradient := parameter.grad) is not None:
             kept = [v for key, v in optimizer.state.get(parameter, {}).items() if key != "step"]
-            alike = is_plain(parameter) and all(_alike(t, parameter) for t in (gradient, *kept))
+            alike = is_plain(parameter) and all(
+                laid_out_like(t, parameter) for t in (gradient, *kept)
+            )
             alike = alike and (anywhere or parameter.device == HOST)
             (plain if not alike else later if kept else first).append(parameter)
     parts = (plain, None), (first, True), (later, True)
     return [group | {"params": members, "fused": fused} for members, fused in parts if members]
 
 
-def _alike(tensor: Any, parameter: Tensor) -> bool:
+def laid_out_like(tensor: Any, parameter: Tensor) -> bool:
     """The kernels walk through memory, and never look at strides."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return False

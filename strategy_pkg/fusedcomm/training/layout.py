@@ -38,6 +38,9 @@ class Layout:
         self._missing[number] -= 1
         self.buckets[number].pack(position, gradient)
 
+    def frees(self, index: int) -> bool:
+        return self._route.frees_gradients(self.buckets[self.places[index][0]])
+
     def start_full_buckets(self) -> None:
         """Stops at the first that is not full, since a channel matches calls by their order."""
         while (number := len(self.handles)) < self._early and not self._missing[number]:

@@ -17,19 +17,20 @@ class Loose(NamedTuple):
 
 
 def reduce_loose(route: Route, gradients: list[Loose], scale: Scale) -> None:
-    """A blocking collective. Sets each parameter's `.grad` to the reduction times `scale`."""
-    dense = []
+    """A blocking collective. Adds the reduction times `scale` to each parameter's `.grad`."""
+    totals, dense = [], []
     for parameter, gradient, sparse in gradients:
         if sparse:
-            parameter.grad = route.reduce_sparse(_as_sparse(route, parameter, gradient)) * scale
+            totals.append(route.reduce_sparse(_as_sparse(route, parameter, gradient)))
         else:
-            parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient
-            dense.append(parameter.grad)
+            totals.append(torch.zeros_like(parameter) if gradient is None else gradient)
+            dense.append(totals[-1])
     if dense:
         route.allreduce(dense, route.op, "loose gradients")
-    if isinstance(scale, Tensor) or scale != 1:
-        for gradient in dense:
-            gradient.mul_(scale)
+    for (parameter, _, _), total in zip(gradients, totals, strict=True):
+        if isinstance(scale, Tensor) or scale != 1:
+            total.mul_(scale)
+        parameter.grad = total if parameter.grad is None else parameter.grad.add_(total)
 
 
 def _as_sparse(route: Route, parameter: Tensor, gradient: Tensor | None) -> Tensor:

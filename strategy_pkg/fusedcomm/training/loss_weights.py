@@ -60,7 +60,7 @@ class LossWeights:
         totals[self._comm.rank] = -1 if isinstance(self.pending, Tensor) else self.pending
         return totals.tobytes()
 
-    def hear(self, merged: bytes) -> None:
+    def hear(self, merged: bytearray) -> None:
         self._totals = np.frombuffer(merged)
 
     def take_total(self, channel: Communicator, device: torch.device) -> float | Tensor:

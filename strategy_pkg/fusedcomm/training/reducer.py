@@ -4,7 +4,9 @@ A hook packs each gradient into its bucket, and the route starts reducing full b
 background. Hooks never wait. When backward ends, the ranks exchange one byte of flags for each
 parameter. From those all ranks see the same picture of what is left to do: buckets that lacked a
 gradient here, and loose gradients, which are those that no bucket carried in their final form.
-Only then does `.grad` change, so the local gradients can be reduced again until the very end.
+
+A small gradient stays in `.grad` until then, and is simply sent again if it has changed. A large
+one moves into its bucket, to save its memory, and whatever arrives later is added to the result.
 """
 
 import warnings
@@ -12,7 +14,7 @@ import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NoReturn, Protocol
 
 import torch
@@ -30,14 +32,17 @@ from fusedcomm.training.routes import Route
 
 # A parameter's flags. The exchange ORs them over the ranks.
 USED = 1  # it has a gradient that is not yet reduced
-LOOSE = 2  # which its bucket does not hold, or holds in an outdated form
-SPARSE = 4
-NOT_FINITE = 8
-TRAINS = 16  # it requires a gradient on a rank that ran backward
-FROZEN = 32  # it does not
-STARTED = 64  # on a bucket's first parameter: the bucket has started reducing
-MISPLACED = 128  # on a bucket's first parameter: the bucket is not in the fastest memory
+LOOSE = 2  # of which `.grad` has something that its bucket lacks
+MOVED = 4  # its bucket has something that `.grad` lacks
+SPARSE = 8
+NOT_FINITE = 16
+TRAINS = 32  # it requires a gradient on a rank that ran backward
+FROZEN = 64  # it does not
+# A bucket's flags. Not every rank knows the layout yet, so they stand at its first parameter.
+STARTED = 1
+MISPLACED = 2  # it is not in the fastest memory
 
+_LEAST_MOVED_BYTES = 2**16  # below this, the hook that moving needs costs more than the memory
 _KEPT_LAYOUTS = 4  # enough for optimizers that take turns; gradual unfreezing never looks back
 
 
@@ -46,7 +51,7 @@ class Rider(Protocol):
 
     def message(self) -> bytes: ...
 
-    def hear(self, merged: bytes) -> None:
+    def hear(self, merged: bytearray) -> None:
         """Gets the OR of the ranks' messages."""
 
 
@@ -95,6 +100,7 @@ class Reducer:
         self._unbucketed = unbucketed
         self._layouts: dict[bytes, Layout] = {}
         self._incoming: dict[int, Tensor] = {}
+        self._large: set[int] = set()
         self._reset()
         for index, parameter in enumerate(self._parameters):
             if known and parameter.grad is not None:
@@ -140,6 +146,7 @@ class Reducer:
         self._flags = bytearray(len(self._parameters))
         self._layout: Layout | None = None
         self._trainable = b""
+        self._spent: Tensor | None = None  # a parameter whose `.grad` is to be freed
         self.route.order.skip()
 
     def _add_hooks(self, index: int, parameter: Tensor) -> None:
@@ -147,7 +154,9 @@ class Reducer:
         trains = parameter.requires_grad
         parameter.requires_grad_(True)
         self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
-        if self._sums_once and self._comm.rank != 0:
+        if self._is_final is None and parameter.nbytes >= _LEAST_MOVED_BYTES:
+            self._large.add(index)
+        if index in self._large or (self._sums_once and self._comm.rank != 0):
             self._hooks.append(parameter.register_hook(partial(self._on_incoming, index)))
         parameter.requires_grad_(trains)
 
@@ -156,8 +165,12 @@ class Reducer:
             self._hooks.pop().remove()
 
     def _on_incoming(self, index: int, gradient: Tensor) -> None:
+        parameter, flags = self._parameters[index], self._flags[index]
+        if flags & (MOVED | LOOSE) == MOVED:
+            parameter.grad = None
+            self._spent = None if self._spent is parameter else self._spent
         # A sum that backward is about to add to must enter the next sum once, so rank 0 keeps it.
-        if not self._flags[index] and self._parameters[index].grad is not None:
+        elif self._sums_once and self._comm.rank != 0 and not flags and parameter.grad is not None:
             self._incoming[index] = gradient
 
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -169,6 +182,8 @@ class Reducer:
             return
         if self._is_final is None:
             self._enter_pass(index).reached.append(index)
+        if self._spent is not None:  # only now, since the user's own hooks on it ran after ours
+            self._spent.grad, self._spent = None, None
         if index in self._incoming:
             gradient.detach().copy_(self._incoming.pop(index))
         self._flags[index] |= USED
@@ -177,6 +192,8 @@ class Reducer:
         elif final:
             layout = self.begin()
             self._pack(layout, index, gradient)
+            if self._flags[index] & MOVED and layout.frees(index):
+                self._spent = parameter
             layout.start_full_buckets()
 
     def _enter_pass(self, index: int | None) -> BackwardPass:
@@ -210,7 +227,7 @@ class Reducer:
             )
         for index in failed.reached:
             self._flags[index] = 0
-        self._layout, self._contributes = None, False
+        self._layout, self._spent, self._contributes = None, None, False
         self._incoming.clear()
 
     def _begin(self, trainable: bytes) -> Layout:
@@ -234,32 +251,40 @@ class Reducer:
             if gradient is not None and gradient.is_sparse:
                 self._flags[index] |= LOOSE
                 gradient = None
+            elif gradient is not None and index in self._large:
+                self._flags[index] |= MOVED
             layout.pack(index, gradient)
 
     def _contribution(self, index: int) -> Tensor | None:
         """What this rank puts in for a parameter, which may be a gradient reduced before."""
+        if self._flags[index] & (MOVED | LOOSE) == MOVED:
+            return None
         counts = self._comm.rank == 0 if self._sums_once else self._contributes
         return self._parameters[index].grad if counts or self._flags[index] & USED else None
 
     def _reduce(self) -> None:
-        flags = self._exchange_flags()
+        flags, of_buckets = self._exchange_flags()
         self.reductions += 1
         layout = self._agreed_layout(flags)
         if self.contributors or layout is not None:
             places = {} if layout is None else layout.places
             used = [index for index, flag in enumerate(flags) if flag & USED]
-            loose = {index for index in used if flags[index] & LOOSE or index not in places}
+            loose = {
+                i: Loose(self._parameters[i], self._contribution(i), bool(flags[i] & SPARSE))
+                for i in used
+                if flags[i] & LOOSE or i not in places
+            }
+            for each in loose.values():
+                each.parameter.grad = None
             if layout is not None:
-                self._start_rest(layout, flags)
+                self._start_rest(layout, lambda i: bool(flags[i] & USED or of_buckets[i] & STARTED))
             scale = self._scale()
             if layout is not None:
-                misplaced = [bool(flags[indices[0]] & MISPLACED) for indices in layout.plan]
-                layout.finish((i for i in used if i not in loose), scale, misplaced)
-            gradients = [
-                Loose(self._parameters[i], self._contribution(i), bool(flags[i] & SPARSE))
-                for i in sorted(loose)
-            ]
-            reduce_loose(self.route, gradients, scale)
+                misplaced = [bool(of_buckets[indices[0]] & MISPLACED) for indices in layout.plan]
+                layout.finish(
+                    (i for i in used if i not in loose or flags[i] & MOVED), scale, misplaced
+                )
+            reduce_loose(self.route, list(loose.values()), scale)
             if self.warn_if_not_finite and any(flag & NOT_FINITE for flag in set(flags)):
                 self._warn_not_finite()
         self._contributes = False
@@ -272,41 +297,43 @@ class Reducer:
             self.weights.take_total(self.route.channel, self._parameters[0].device)
         )
 
-    def _exchange_flags(self) -> bytearray:
+    def _exchange_flags(self) -> tuple[bytearray, bytearray]:
+        """Returns those of the parameters, and those of the buckets."""
         flags, layout = self._flags, self._layout
         for index, parameter in enumerate(self._parameters):
-            gradient = parameter.grad
-            if gradient is None:
-                flags[index] = 0
+            if flags[index] & MOVED:
+                self._contributes = True
+            if (gradient := parameter.grad) is None:
+                flags[index] *= bool(flags[index] & MOVED)
             elif flags[index]:
                 self._contributes = True
                 flags[index] |= SPARSE * gradient.is_sparse
                 if layout is not None and index not in layout.packed:
                     self._pack(layout, index, gradient)  # only an earlier micro-batch used it
+        of_buckets, contributes = bytearray(len(flags)), bytearray(self._comm.size)
+        contributes[self._comm.rank] = self._contributes
         if layout is not None:
             if self.route.sends_all:
-                self._start_rest(layout, None)
+                self._start_rest(layout, lambda _: True)
             for index in layout.not_finite():
                 flags[index] |= NOT_FINITE
-        merged = flags + bytes([*[0] * self._comm.size, self.spare_bits])
-        merged[len(flags) + self._comm.rank] = self._contributes
-        if layout is not None:
-            for index, trains in enumerate(self._trainable):
-                merged[index] |= TRAINS if trains else FROZEN
             for bucket, indices in zip(layout.buckets, layout.plan, strict=True):
                 started = bucket.number < len(layout.handles)
-                merged[indices[0]] |= STARTED * started | MISPLACED * (not bucket.relocated)
+                of_buckets[indices[0]] = STARTED * started | MISPLACED * (not bucket.relocated)
+        mine = flags.copy()
+        for index, trains in enumerate(self._trainable if layout else b""):
+            mine[index] |= TRAINS if trains else FROZEN
         riders = [*self.riders, self.weights] if self.weights else self.riders
-        edges = [len(merged)]
-        for rider in riders:
-            merged += rider.message()
-            edges.append(len(merged))
+        parts = [mine, of_buckets, contributes, bytearray([self.spare_bits])]
+        parts += [bytearray(rider.message()) for rider in riders]
+        merged = bytearray().join(parts)
         self.route.agree(as_tensor(merged), self._label)
-        for rider, (begin, end) in zip(riders, pairwise(edges), strict=True):
-            rider.hear(bytes(merged[begin:end]))
-        *contributes, self.heard_bits = merged[len(flags) : edges[0]]
-        self.contributors = sum(contributes)
-        return merged[: len(flags)]
+        edges = pairwise(accumulate(map(len, parts), initial=0))
+        mine, of_buckets, contributes, spare, *ridden = (merged[begin:end] for begin, end in edges)
+        for rider, message in zip(riders, ridden, strict=True):
+            rider.hear(message)
+        self.contributors, self.heard_bits = sum(contributes), spare[0]
+        return mine, of_buckets
 
     def _agreed_layout(self, flags: bytearray) -> Layout | None:
         kinds = {flag & (TRAINS | FROZEN) for flag in set(flags)}
@@ -316,11 +343,11 @@ class Reducer:
             return self._begin(bytes(bool(flag & TRAINS) for flag in flags))
         return self._layout
 
-    def _start_rest(self, layout: Layout, flags: bytearray | None) -> None:
-        """With all ranks' flags, it leaves out the buckets that none has used or started."""
+    def _start_rest(self, layout: Layout, needed: Callable[[int], bool]) -> None:
+        """Starts each remaining bucket that has a needed parameter."""
         for number in range(len(layout.handles), len(layout.plan)):
             indices = layout.plan[number]
-            if flags is None or any(flags[index] & (USED | STARTED) for index in indices):
+            if any(map(needed, indices)):
                 for index in indices:
                     if index not in layout.packed:
                         self._pack(layout, index, self._contribution(index))

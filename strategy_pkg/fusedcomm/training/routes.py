@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from fusedcomm.comm import Communicator, Handle, Op
@@ -35,7 +36,18 @@ class Route:
         return plan_buckets(parameters, members, self.options.fusion_threshold_mb)
 
     def new_bucket(self, parameters: Sequence[Tensor]) -> Bucket:
-        return Bucket(parameters, self.options.compression)
+        bucket = Bucket(parameters, self.options.compression)
+        # Switches between devices can add, but not average. In float16, dividing first underflows.
+        if self.op == "average" and on_device(bucket.flat) and bucket.flat.dtype != torch.float16:
+            bucket.prescale = 1 / self.comm.size
+        return bucket
+
+    def op_for(self, bucket: Bucket) -> Op:
+        return self.op if bucket.prescale == 1 else "sum"
+
+    def frees_gradients(self, bucket: Bucket) -> bool:
+        """Whether `finish` has no use for the local gradients' memory."""
+        return bucket.lends
 
     def begin(self, buckets: Sequence[Bucket]) -> int:
         """Returns how many of the buckets may start before backward has ended."""
@@ -49,7 +61,9 @@ class Route:
     def start(self, bucket: Bucket) -> Handle:
         """Begins to reduce the bucket's buffer in place."""
         self.order.check()
-        handle = self.channel.allreduce([bucket.flat], self.op, bucket.label, blocking=False)
+        handle = self.channel.allreduce(
+            [bucket.flat], self.op_for(bucket), bucket.label, blocking=False
+        )
         self.order.skip()
         return handle
 
