@@ -181,12 +181,11 @@ def test_an_infinity_spoils_only_its_own_tensor(pools):
     pools(3).run(check_not_finite)
 
 
-def check_refusal(rank, route):
+def check_refusal(rank):
     with pytest.raises(ValueError, match=rf"rank {rank}: Adasum takes float16.* not int64\[4\]"):
-        combine(rank, [torch.ones(2, 4, dtype=torch.int64)], route)
-    assert combine(rank, [torch.eye(2)], route)[0].tolist() == [1, 1]
+        combine(rank, [torch.ones(2, 4, dtype=torch.int64)])
+    assert combine(rank, [torch.eye(2)])[0].tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("route", ["private", "any communicator"])
-def test_integers_are_refused_and_the_group_lives_on(pools, route):
-    pools(2).run(check_refusal, route)
+def test_integers_are_refused_and_the_group_lives_on(pools):
+    pools(2).run(check_refusal)

@@ -261,6 +261,32 @@ def test_the_shortest_allreduce_takes_and_refuses_what_the_general_one_does(pool
     pools(3).run(shortest_calls)
 
 
+def short_cuts_against_the_general_path(rank):
+    """A blocking call takes the short cut, and an asynchronous one does not."""
+    general, grid = rank == 1, torch.arange(36.0).view(3, 6, 2)  # a block for each rank
+    mine = grid[rank]
+    for strided in False, rank == 2:
+
+        def result(call, shape, *arguments, strided=strided):
+            output = torch.zeros(shape[::-1]).t() if strided else torch.zeros(shape)
+            if work := call(output, *arguments, async_op=general):
+                work.wait()
+            return output
+
+        assert result(dist.all_gather_into_tensor, (18, 2), mine).equal(grid.view(18, 2))
+        want = grid[:, 2 * rank : 2 * rank + 2]
+        assert result(dist.reduce_scatter_tensor, (2, 2), mine).equal(want.sum(0))
+        assert result(dist.reduce_scatter, (2, 2), list(mine.split(2))).equal(want.sum(0))
+        assert result(dist.all_to_all_single, (6, 2), mine).equal(want.reshape(6, 2))
+    dist.all_to_all_single(same := mine.clone(), same)
+    assert same.equal(want.reshape(6, 2))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_ranks_agree_whether_or_not_they_take_a_short_cut(pools):
+    pools(3).run(short_cuts_against_the_general_path)
+
+
 def mixed_placement(rank):
     comm = world_communicator()
     shared = comm.allocate(300_000, torch.float32, torch.device("cpu"))

@@ -5,6 +5,7 @@ import pickle
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -248,6 +249,72 @@ def test_a_stopped_rank_on_another_host_is_named():
     stop = kill(BAD, signal.SIGSTOP)
     outcomes = after_start("aaab", idle, reduce, timeout=1.5, limit=10, then=stop)
     assert_all_raise(outcomes, r"rank 3 did not arrive \(rank 3 gave no answer")
+
+
+def parts(count=2**18):
+    return [[torch.ones(count)] for _ in range(SIZE)]
+
+
+STARTS = {
+    "all_reduce": lambda comm: comm.allreduce(parts()[0], blocking=False),
+    "all_reduce, which the others can finish": lambda comm: comm.allreduce(
+        parts(1)[0], blocking=False
+    ),
+    "broadcast": lambda comm: comm.broadcast(parts()[0], BAD, blocking=False),
+    "all_gather": lambda comm: comm.allgather(parts(), parts()[0], blocking=False),
+    "reduce_scatter": lambda comm: comm.reduce_scatter(parts()[0], parts(), blocking=False),
+    "all_to_all": lambda comm: comm.alltoall(parts(), parts(), blocking=False),
+    "barrier": lambda comm: comm.barrier(blocking=False),
+    "send": lambda comm: (
+        comm.send(parts()[0][0], 0) if comm.rank == BAD else comm.recv(parts()[0][0], BAD)
+    ),
+    "recv": lambda comm: (
+        comm.recv(parts()[0][0], 0) if comm.rank == BAD else comm.send(torch.ones(2**23), BAD)
+    ),
+}
+
+
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb", "aaab"])
+def test_a_rank_that_is_stopped_inside_a_call_is_said_to_be(hosts, tmp_path):
+    # Alone on its host, it has no witness, and has told the others only of its collectives.
+    kinds = [kind for kind in STARTS if hosts != "aaab" or kind not in ("send", "recv")]
+
+    def said(kind, comm):
+        handle = STARTS[kind](comm)
+        with pytest.raises(CommError) as caught:
+            if kind == "all_gather" and not handle.wait(1):  # a wait with a limit of its own
+                raise CommError(handle.explain_delay(1))
+            handle.wait()
+            comm.barrier()
+        return caught.value
+
+    def body(rank):
+        channels = [world_communicator().new_channel() for _ in kinds]
+        if rank == BAD:
+            _unfinished = [STARTS[kind](comm) for kind, comm in zip(kinds, channels, strict=True)]
+            time.sleep(0.4)
+            (tmp_path / "stopping").touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        while not (tmp_path / "stopping").exists():
+            time.sleep(0.02)
+        time.sleep(0.1)
+        with ThreadPoolExecutor(len(kinds)) as threads:
+            mine = [kind for kind in kinds if rank == 0 or kind not in ("send", "recv")]
+            return dict(zip(mine, threads.map(said, mine, channels), strict=True))
+
+    for errors in rank_outcomes(SIZE, body, GOOD, timeout=2, env=on_hosts(hosts)):
+        for kind, error in errors.items():
+            assert f"rank 3 is stopped inside {kind.split(',')[0]}" in str(error), kind
+            assert (error.fault.kind, error.fault.ranks) == ("stalled", [BAD])
+
+
+@within_and_across_hosts
+def test_a_rank_that_waits_inside_another_call_is_not_said_to_be_stopped(hosts):
+    def receive():
+        dist.irecv(torch.empty(1), 0).wait(timedelta(seconds=30))
+
+    outcomes = after_start(hosts, receive, reduce, timeout=1, limit=10)
+    assert_all_raise(outcomes, r"rank 3 did not arrive \(rank 3 last entered recv\)")
 
 
 @within_and_across_hosts

@@ -1,6 +1,7 @@
 """The layers above the backend on several hosts, and whole jobs that meet a fault."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +81,22 @@ def test_adasum_equals_the_one_host_result(pools):
     got = pools(SIZE, env=on_hosts("abac")).run(adasum_of_noise)
     torch.testing.assert_close(got, [got[0]] * SIZE, rtol=0, atol=0)
     torch.testing.assert_close(got[0], want)
+
+
+def reduce_many_chunks(rank):
+    comm, count = world_communicator(), 3_500_003
+    ramp = torch.arange(count) % 1001
+    shared = comm.allocate(count, torch.float32, torch.device("cpu"))
+    for tensor in shared, torch.empty(count, dtype=torch.int32):
+        comm.allreduce([tensor.copy_(ramp + 2 * rank)], "average")
+        assert tensor.eq(ramp + 3).all()
+    files = re.findall(r"^(\w+)-(\w+) .*memfd", Path("/proc/self/maps").read_text(), re.M)
+    return any(int(begin, 16) <= shared.data_ptr() < int(end, 16) for begin, end in files)
+
+
+def test_a_bucket_is_in_its_hosts_shared_memory_and_is_reduced_chunk_by_chunk(pools):
+    shared = pools(SIZE, env=on_hosts("abac")).run(reduce_many_chunks)
+    assert shared == [True, False, True, False]
 
 
 def named_ops_in_any_order(rank):

@@ -40,6 +40,12 @@ inline std::optional<View> view_if_addressable(nanobind::handle tensor) {
   return view;
 }
 
+// Only for describing the tensor, and never for reaching its memory.
+inline std::optional<View> view_on_any_device(nanobind::handle tensor) {
+  const std::optional<Tensor> fields = read_tensor(tensor);
+  return fields ? std::optional(to_view(*fields)) : std::nullopt;
+}
+
 // For a tensor that is known to be addressable.
 inline View to_view(nanobind::handle tensor) {
   const std::optional<Tensor> fields = read_tensor(tensor);

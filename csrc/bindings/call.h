@@ -32,14 +32,15 @@ inline std::optional<ReduceOp> to_op(nanobind::handle text) {
   return by_name(nanobind::cast<std::string_view>(text), ReduceOp::kAdasum, "op");
 }
 
-// Returns false if a tensor is not addressable.
-inline bool read_streams(nanobind::handle lists, Streams& streams) {
+// Returns false if a tensor cannot be read.
+inline bool read_streams(nanobind::handle lists, std::optional<View> (*read)(nanobind::handle),
+                         Streams& streams) {
   streams.reserve(nanobind::len(lists));
   for (const nanobind::handle tensors : lists) {
     std::vector<View> views;
     views.reserve(nanobind::len(tensors));
     for (const nanobind::handle tensor : tensors) {
-      std::optional<View> view = view_if_addressable(tensor);
+      std::optional<View> view = read(tensor);
       if (!view) return false;
       views.push_back(std::move(*view));
     }
@@ -50,14 +51,17 @@ inline bool read_streams(nanobind::handle lists, Streams& streams) {
 
 // Nothing if a tensor is not addressable.
 inline std::optional<Arguments> read_call(const nanobind::tuple& call) {
-  enum Field : std::uint8_t { kKind, kOutputs, kInputs, kLabel, kOp, kRoot };
+  enum Field : std::uint8_t { kKind, kOutputs, kInputs, kLabel, kOp, kRoot, kTag, kBallot };
   const auto field = [&](Field which) { return nanobind::handle(call[int{which}]); };
   Arguments arguments{.collective = to_collective(nanobind::cast<std::string_view>(field(kKind))),
                       .op = to_op(field(kOp)),
                       .root = nanobind::cast<std::optional<int>>(field(kRoot)),
                       .label = nanobind::cast<std::string>(field(kLabel))};
-  if (!read_streams(field(kOutputs), arguments.outputs)) return std::nullopt;
-  if (!read_streams(field(kInputs), arguments.inputs)) return std::nullopt;
+  const nanobind::handle ballot = field(kBallot);
+  if (!ballot.is_none()) arguments.ballot = Stream({to_view(ballot)});
+  const auto read = ballot.is_none() ? view_if_addressable : view_on_any_device;
+  if (!read_streams(field(kOutputs), read, arguments.outputs)) return std::nullopt;
+  if (!read_streams(field(kInputs), read, arguments.inputs)) return std::nullopt;
   return arguments;
 }
 

@@ -1,70 +1,18 @@
-#include "collectives/endpoint.h"
+#include "bindings/endpoint.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <pthread.h>
 
-#include <atomic>
-
 #include "bindings/bindings.h"
 #include "bindings/call.h"
-#include "bindings/interrupt.h"
-#include "collectives/collectives.h"
-#include "shm/error.h"
+#include "bindings/short_cut.h"
 
 namespace nb = nanobind;
 
 namespace fusedcomm {
 namespace {
-
-using Ticket = WorkQueue::Ticket;
-using Seconds = std::chrono::duration<double>;
-
-// How many forks lie between the first process and this one. Unlike getpid, it is no system call.
-std::atomic<unsigned> fork_depth;
-
-// An endpoint that a forked child, such as a DataLoader worker, can neither use nor tear down: the
-// child has none of its threads, and would speak for its parent in the shared memory.
-class OwnedEndpoint {
- public:
-  OwnedEndpoint(std::shared_ptr<Segment> segment, std::vector<int> job_ranks, double timeout,
-                int cores, const Kernels& kernels)
-      : endpoint_(std::make_unique<Endpoint>(
-            std::move(segment), ChannelOptions{std::move(job_ranks), Seconds(timeout), cores},
-            kernels)) {}
-  ~OwnedEndpoint() {
-    if (forked()) std::ignore = endpoint_.release();
-  }
-  OwnedEndpoint(const OwnedEndpoint&) = delete;
-  OwnedEndpoint& operator=(const OwnedEndpoint&) = delete;
-
-  Endpoint* operator->() const {
-    if (forked()) throw CommError("A forked child cannot use its parent's group.");
-    return endpoint_.get();
-  }
-
-  // Returns 0 when the job has already ended.
-  Ticket start(Job job, bool blocking) const {
-    WorkQueue& queue = endpoint_->queue;
-    const nb::gil_scoped_release unlocked;
-    if (!blocking) return queue.submit(std::move(job));
-    queue.run(std::move(job), check_for_ctrl_c);
-    return 0;
-  }
-
-  void close() const {
-    if (forked()) return;
-    const nb::gil_scoped_release unlocked;
-    endpoint_->close();
-  }
-
- private:
-  bool forked() const { return fork_depth != owner_; }
-
-  unsigned owner_ = fork_depth;
-  std::unique_ptr<Endpoint> endpoint_;
-};
 
 using Self = const OwnedEndpoint&;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
@@ -81,16 +29,14 @@ std::optional<Ticket> start(Self self, const nb::tuple& call, bool blocking) {
   return self.start(make_job(self->context, std::move(*arguments)), blocking);
 }
 
-bool try_allreduce(Self self, nb::handle tensor, nb::handle op) {
+bool try_now(Self self, std::string_view kind, nb::handle outputs, nb::handle inputs, nb::handle op,
+             std::optional<int> root) {
   try {
-    std::optional<View> view = view_if_addressable(tensor);
-    if (!view) return false;
-    Arguments arguments{.collective = Collective::kAllReduce, .op = to_op(op)};
-    std::vector<View> views;
-    views.push_back(std::move(*view));
-    arguments.outputs.emplace_back(std::move(views));
-    self.start(make_job(self->context, std::move(arguments)), true);
-    return true;
+    std::optional<Arguments> arguments =
+        read_short_cut({.collective = to_collective(kind), .op = to_op(op), .root = root}, outputs,
+                       inputs, self->channel.size());
+    if (arguments) self.start(make_job(self->context, std::move(*arguments)), true);
+    return arguments.has_value();
   } catch (const std::invalid_argument&) {  // which comes before anything is sent
     return false;
   }
@@ -98,7 +44,8 @@ bool try_allreduce(Self self, nb::handle tensor, nb::handle op) {
 
 void bind_collectives(nb::class_<OwnedEndpoint>& type) {
   type.def("start", start);
-  type.def("try_allreduce", try_allreduce);
+  type.def("try_now", try_now, nb::arg("kind"), nb::arg("outputs").none(), nb::arg("inputs").none(),
+           nb::arg("op").none(), nb::arg("root").none());
   type.def(
       "wait",
       [](Self self, Ticket ticket, std::optional<double> seconds) {
@@ -108,6 +55,26 @@ void bind_collectives(nb::class_<OwnedEndpoint>& type) {
   type.def("finished", [](Self self, Ticket ticket) { return self->queue.finished(ticket); });
   type.def("explain_timeout", [](Self self, Ticket /*ticket*/, double seconds) {
     return self->channel.explain_timeout("A wait", self->channel.absent_job_ranks(), seconds);
+  });
+}
+
+// The collectives here are then stages of one that Python runs.
+void bind_across_hosts(nb::class_<OwnedEndpoint>& type) {
+  type.def("enter", [](Self self, std::string_view kind, std::uint64_t number, std::string label) {
+    self->channel.enter_across_hosts(to_collective(kind), number, std::move(label));
+  });
+  type.def("leave", [](Self self) { self->channel.whereabouts().leave(); });
+  type.def("count_remote_send",
+           [](Self self, int change) { self->channel.whereabouts().count_remote_send(change); });
+  type.def("show_life", [](Self self) { self->channel.whereabouts().show_life(); });
+  type.def("stalled_ranks", [](Self self, double seconds) {
+    const Channel& channel = self->channel;
+    nb::dict stalled;
+    for (int peer = 0; peer < channel.size(); ++peer) {
+      const Sighting sighting = channel.sight(peer, Seconds(seconds));
+      if (sighting.stalled) stalled[nb::int_(channel.job_rank(peer))] = sighting.call;
+    }
+    return stalled;
   });
 }
 
@@ -181,8 +148,6 @@ void bind_endpoint(nb::module_& module) {
              return self->channel.find_departures(call, self->channel.job_ranks());
            })
       .def("failure", [](Self self) { return self->channel.failure(); })
-      .def("speak_for",
-           [](Self self, std::string call) { self->channel.speak_for(std::move(call)); })
       .def("throw_if_failed", [](Self self) { self->channel.throw_if_failed(); })
       .def("absent_ranks", [](Self self) { return self->channel.absent_ranks(); })
       .def("add_region",
@@ -191,6 +156,7 @@ void bind_endpoint(nb::module_& module) {
       .def("close", &OwnedEndpoint::close);
   bind_collectives(type);
   bind_messages(type);
+  bind_across_hosts(type);
 }
 
 }  // namespace fusedcomm

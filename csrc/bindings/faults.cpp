@@ -42,7 +42,8 @@ void translate(const std::exception_ptr& thrown, void* error_type) {
 }
 
 void bind_fault(nb::module_& module) {
-  nb::class_<Sighting>(module, "Sighting").def(nb::init<std::vector<int>, std::string, bool>());
+  nb::class_<Sighting>(module, "Sighting")
+      .def(nb::init<std::vector<int>, std::string, bool, bool>());
   nb::class_<Fault>(module, "Fault")
       .def_prop_ro("kind", [](const Fault& self) { return name(self.kind); })
       .def_ro("ranks", &Fault::ranks)

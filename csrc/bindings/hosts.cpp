@@ -1,11 +1,12 @@
 // What the Python code that joins hosts borrows from the core: its check that ranks make the same
 // call, and its arithmetic.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include "bindings/bindings.h"
 #include "bindings/call.h"
+#include "bindings/endpoint.h"
+#include "collectives/agreement.h"
 #include "collectives/mismatch.h"
 #include "kernels/float_mode.h"
 
@@ -14,29 +15,33 @@ namespace nb = nanobind;
 namespace fusedcomm {
 namespace {
 
-// A call whose arguments have passed the checks for a group that spans hosts.
-struct Checked {
-  Arguments arguments;
-  int rank;
-};
-
-void check(Checked* self, const nb::tuple& call, int rank, int size, const Kernels& kernels) {
+void make_agreement(Agreement* self, const nb::tuple& call, int rank, int size, int hosts,
+                    const Kernels& kernels) {
   std::optional<Arguments> arguments = read_call(call);
   if (!arguments) throw std::invalid_argument("a tensor is not in host memory");
-  arguments->check(rank, size, kernels);
-  new (self) Checked{std::move(*arguments), rank};
+  new (self) Agreement(std::move(*arguments), rank, size, hosts, kernels);
 }
 
-void bind_signature(nb::module_& module) {
-  nb::class_<Checked>(module, "Signature")
-      .def("__init__", check)
-      .def("hashes",
-           [](const Checked& self) {
-             const Signature signature = self.arguments.signature();
-             return std::pair(signature.fingerprint(), signature.balance(self.rank));
-           })
-      .def("claims", [](const Checked& self, const std::vector<int>& job_ranks) {
-        const std::string text = write_claims(self.arguments.signature(), self.rank, job_ranks);
+// Runs a round in its turn among the endpoint's jobs.
+template <auto Round>
+auto run_round(const Agreement& self, const OwnedEndpoint& host, nb::bytearray memory,
+               std::size_t offset) {
+  const Context& context = host->context;
+  const auto bytes = std::span(static_cast<std::byte*>(memory.data()), memory.size());
+  decltype((self.*Round)(context, bytes)) result{};
+  host.start([&] { result = (self.*Round)(context, bytes.subspan(offset)); }, true);
+  return result;
+}
+
+void bind_agreement(nb::module_& module) {
+  nb::class_<Agreement>(module, "Agreement")
+      .def_static("frame_bytes", Agreement::frame_bytes)
+      .def("__init__", make_agreement)
+      .def_prop_ro("carries_data", &Agreement::carries_data)
+      .def("gather", run_round<&Agreement::gather>)
+      .def("conclude", run_round<&Agreement::conclude>)
+      .def("claims", [](const Agreement& self, const std::vector<int>& job_ranks) {
+        const std::string text = write_claims(self.arguments().signature(), self.rank(), job_ranks);
         return nb::bytes(text.data(), text.size());
       });
 }
@@ -65,7 +70,7 @@ void fold(const Kernels& kernels, std::uintptr_t target, const std::vector<std::
 }  // namespace
 
 void bind_hosts(nb::module_& module) {
-  bind_signature(module);
+  bind_agreement(module);
   module.def("compare_claims", explain);
   module.def("fold", fold);
 }

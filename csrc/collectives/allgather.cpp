@@ -15,13 +15,16 @@ bool same_memory(const Stream& one, const Stream& other) {
 }  // namespace
 
 void allgather(const Channel& channel, Call& call, const Streams& outputs, const Stream& input) {
-  if (const auto peers = call.share({&input, 1})) {
-    for (int peer = 0; peer < channel.size(); ++peer) peers->copy(peer, input, outputs[peer]);
+  // In place, the ranks' inputs lie at different offsets, but their outputs may still lie alike.
+  const bool in_place = same_memory(input, outputs[channel.rank()]);
+  if (const auto peers = call.share(in_place ? std::span(outputs) : std::span(&input, 1))) {
+    for (int peer = 0; peer < channel.size(); ++peer) {
+      peers->copy(peer, in_place ? outputs[peer] : input, outputs[peer], in_place ? peer : 0);
+    }
     call.round();
     return;
   }
   const std::size_t total = longest(outputs);
-  const bool in_place = same_memory(input, outputs[channel.rank()]);
   Range chunk{0, 0};
   do {
     chunk = {chunk.end, chunk.end + call.chunk_bytes()};

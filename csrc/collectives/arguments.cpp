@@ -93,7 +93,8 @@ void Arguments::check(int rank, int size, const Kernels& kernels) const {
     case Collective::kReduceScatter:
       require_count(inputs, size);
       require_alike(outputs.at(0), inputs[me]);
-      require_reducible(kernels, outputs[0], reduction);
+      // Between hosts, a rank also reduces what is meant for others.
+      for (const Stream& input : inputs) require_reducible(kernels, input, reduction);
       return require_writable(outputs[0]);
     case Collective::kAllToAll:
       require_count(outputs, size);

@@ -25,6 +25,9 @@ struct Arguments {
   std::optional<ReduceOp> op{};
   std::optional<int> root{};
   std::string label{};  // on which the ranks must agree too, and which errors show
+  // With a ballot the ranks only compare the call, whose data a device moves. The ballot becomes
+  // the maximum of all ranks' ballots.
+  std::optional<Stream> ballot{};
 
   // Throws std::invalid_argument for whatever one rank can tell is wrong.
   void check(int rank, int size, const Kernels& kernels) const;

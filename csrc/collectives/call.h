@@ -35,10 +35,10 @@ class Counterparts {
     return stream.views()[piece.index].data() + (peer - rank_) * distance + piece.in_tensor;
   }
 
-  // Copies `peer`'s counterpart of this rank's only shared stream to `output`.
-  void copy(int peer, const Stream& stream, const Stream& output) const {
+  // Copies `peer`'s counterpart of this rank's stream number `which` to `output`.
+  void copy(int peer, const Stream& stream, const Stream& output, std::size_t which = 0) const {
     stream.for_each_piece({0, stream.bytes()}, [&](const Stream::Piece& piece) {
-      output.views()[piece.index].write(0, piece.bytes, at(peer, stream, piece));
+      output.views()[piece.index].write(0, piece.bytes, at(peer, stream, piece, which));
     });
   }
 
@@ -53,6 +53,9 @@ class Counterparts {
 class Call {
  public:
   Call(const Context& context, const Signature& signature);
+  ~Call() { context_.channel.leave(); }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
 
   // Tries to skip the staging; call it before any round. It succeeds if every rank has these
   // streams at the same place in shared memory. Then their contents are ready, and the collective

@@ -12,6 +12,7 @@ void run(const Context& context, const Arguments& arguments) {
   const ReduceOp op = arguments.op.value_or(ReduceOp::kSum);
   const Signature signature = arguments.signature();
   Call call(context, signature);
+  if (arguments.ballot) return allreduce(context, call, *arguments.ballot, ReduceOp::kMax);
   switch (arguments.collective) {
     case Collective::kAllReduce:
       if (channel.size() == 1) return;

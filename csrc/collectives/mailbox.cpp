@@ -64,7 +64,7 @@ Mailbox::Receipt Mailbox::post(Transfer transfer) {
   channel_.throw_if_failed();
   WorkQueue::require_room(closing_, unfinished_);
   if (!background_.joinable()) background_ = background_thread([this] { serve(); });
-  channel_.note(posted->kind);
+  channel_.whereabouts().open_message(posted->kind);
   ++unfinished_;
   if (posted->kind == Collective::kSend) {
     const int rank = channel_.rank_of(posted->peers[0]).value_or(0);
@@ -212,6 +212,7 @@ void Mailbox::fill(Message& message, const std::byte* from, std::size_t bytes) {
 
 void Mailbox::finish(Transfer& transfer) {
   if (!std::exchange(transfer.done, true)) --unfinished_;
+  if (unfinished_ == 0) channel_.whereabouts().close_messages();
 }
 
 // Fails the channel if a transfer needs a peer that has gone. What a peer sent before it went is

@@ -11,6 +11,7 @@ void Mailbox::work(Lock& lock, bool attended) {
   News& news = channel_.news(channel_.rank());
   const std::uint64_t seen = news.count();
   const std::size_t before = unfinished_;
+  channel_.whereabouts().show_life();
   if (Clock::now() - watched_ >= kWatchInterval) watch_peers();
   const bool moved = advance() || unfinished_ != before;
   lock.unlock();

@@ -14,27 +14,13 @@ struct Channel::Slot {
 };
 
 struct Channel::Part {
-  alignas(kCacheLine) Bell bell;                             // all ranks use rank 0's
-  alignas(kCacheLine) std::atomic<std::uint64_t> last_call;  // its number << 8 | its collective
+  alignas(kCacheLine) Bell bell;  // all ranks use rank 0's
+  alignas(kCacheLine) Whereabouts whereabouts;
   alignas(kCacheLine) Lifeline lifeline;
   std::array<Slot, 2> slots;
   alignas(kCacheLine) News news;
   alignas(kCacheLine) std::array<std::byte, std::size_t{256} * 1024> pipes;  // one from each rank
 };
-
-const char* name(Collective collective) {
-  switch (collective) {
-    case Collective::kAllReduce: return "all_reduce";
-    case Collective::kAllGather: return "all_gather";
-    case Collective::kBroadcast: return "broadcast";
-    case Collective::kReduceScatter: return "reduce_scatter";
-    case Collective::kAllToAll: return "all_to_all";
-    case Collective::kBarrier: return "barrier";
-    case Collective::kSend: return "send";
-    case Collective::kReceive: return "recv";
-  }
-  return "an unknown call";
-}
 
 std::size_t Channel::part_bytes() { return sizeof(Part); }
 
@@ -73,31 +59,34 @@ Pipe Channel::pipe(int from, int to) const {
 std::string Channel::my_name() const { return name_ranks({job_rank(rank())}); }
 News& Channel::news(int rank) const { return part(rank).news; }
 Presence Channel::presence(int rank) const { return part(rank).lifeline.probe(); }
+Whereabouts& Channel::whereabouts() const { return part(rank()).whereabouts; }
 Lifeline& Channel::lifeline() const { return part(rank()).lifeline; }
 std::byte* Channel::outbox() const { return slot(rank(), last_round() + 1).data.data(); }
 std::byte* Channel::inbox(int rank) const { return slot(rank, last_round()).data.data(); }
 const Stamp& Channel::stamp(int rank) const { return slot(rank, last_round()).stamp; }
 
 void Channel::enter(Collective collective, const std::string& label) {
+  if (across_hosts_.load(std::memory_order_relaxed)) return;
   collective_ = collective;
   label_ = label;
-  part(rank()).last_call.store(++calls_ << 8 | static_cast<std::uint64_t>(collective),
-                               std::memory_order_relaxed);
+  whereabouts().enter(collective, ++calls_);
 }
 
-void Channel::note(Collective kind) {
-  part(rank()).last_call.store(static_cast<std::uint64_t>(kind), std::memory_order_relaxed);
+void Channel::leave() {
+  if (!across_hosts_.load(std::memory_order_relaxed)) whereabouts().leave();
 }
 
-void Channel::speak_for(std::string call) {
+void Channel::enter_across_hosts(Collective collective, std::uint64_t number, std::string label) {
   const std::scoped_lock lock(mutex_);
-  outer_call_ = std::move(call);
   across_hosts_.store(true, std::memory_order_relaxed);
+  collective_ = collective;
+  calls_ = number;
+  label_ = std::move(label);
+  whereabouts().enter(collective, number);
 }
 
 std::string Channel::current_call() const {
   const std::scoped_lock lock(mutex_);
-  if (!outer_call_.empty()) return outer_call_;
   return name(collective_) + (" #" + std::to_string(calls_)) +
          (label_.empty() ? "" : " (" + label_ + ")");
 }
@@ -114,7 +103,9 @@ std::vector<int> Channel::absent_ranks() const {
   const std::uint64_t round = last_round();
   std::vector<int> absent;
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank() && slot(peer, round).round.load() < round) absent.push_back(peer);
+    const bool arrived = part(peer).whereabouts.is_in_collective_of(whereabouts());
+    if (peer != rank() && slot(peer, round).round.load() < round && !arrived)
+      absent.push_back(peer);
   }
   return absent;
 }
@@ -149,6 +140,7 @@ bool Channel::worth_polling() const {
 void Channel::sleep_until_complete() {
   for (Patience patience;;) {
     part(0).bell.sleep_unless([this] { return complete() || failed_.load(); }, kWatchInterval);
+    whereabouts().show_life();
     if (complete()) return;
     if (interrupt_check_ != nullptr) interrupt_check_();
     throw_if_failed();
@@ -187,15 +179,26 @@ std::optional<Fault> Channel::find_departures(const std::string& call,
   return Fault::left(call, me, left);
 }
 
+Sighting Channel::sight(int rank, std::chrono::duration<double> silence) const {
+  const Whereabouts& theirs = part(rank).whereabouts;
+  const std::string open = theirs.open_call();
+  const bool stalled =
+      !open.empty() && theirs.silence() >= silence && presence(rank) == Presence::kPresent;
+  return {{job_rank(rank)}, stalled ? open : theirs.last_call(), stalled};
+}
+
 Fault Channel::explain_timeout(const std::string& call, const std::vector<int>& awaited,
                                double seconds) const {
+  // After a short wait a peer cannot have been silent for long, but it must have missed some looks.
+  const auto silence = std::clamp<std::chrono::duration<double>>(
+      std::chrono::duration<double>(seconds / 2), 3 * kWatchInterval, 20 * kWatchInterval);
   std::vector<Sighting> sightings;
   for (int peer = 0; peer < size(); ++peer) {
-    if (std::ranges::count(awaited, job_rank(peer)) == 0) continue;
-    const std::uint64_t last = part(peer).last_call.load(std::memory_order_relaxed);
-    std::string text = last == 0 ? "" : name(static_cast<Collective>(last & 0xff));
-    if (last >> 8 != 0) text += " #" + std::to_string(last >> 8);
-    sightings.push_back({{job_rank(peer)}, text});
+    Sighting sighting = sight(peer, silence);
+    // A stalled rank may be what holds up the awaited ones.
+    if ((sighting.stalled && peer != rank()) || std::ranges::count(awaited, job_rank(peer)) > 0) {
+      sightings.push_back(std::move(sighting));
+    }
   }
   return Fault::timed_out(call, job_rank(rank()), seconds, sightings);
 }

@@ -16,23 +16,11 @@
 #include "shm/pipe.h"
 #include "shm/segment.h"
 #include "shm/waiting.h"
+#include "shm/whereabouts.h"
 
 namespace fusedcomm {
 
 constexpr int kMaxRanks = 128;
-
-enum class Collective : std::uint8_t {
-  kAllReduce,
-  kAllGather,
-  kBroadcast,
-  kReduceScatter,
-  kAllToAll,
-  kBarrier,
-  // Not collectives, but calls in which a timeout may find a rank.
-  kSend,
-  kReceive,
-};
-const char* name(Collective collective);
 
 // A few words that travel with a slot. collectives/call.h gives their meaning.
 struct Stamp {
@@ -81,10 +69,12 @@ class Channel {
   void enter(Collective collective, const std::string& label);
   // "all_reduce #41 (label)"
   std::string current_call() const;
-  // Any thread. Notes a call that is outside the order of collectives.
-  void note(Collective kind);
-  // Any thread. The next collectives are stages of a call across hosts, which errors name instead.
-  void speak_for(std::string call);
+  void leave();
+  // Any thread. From now on the collectives here are stages of calls across hosts, which errors
+  // and peers name instead. The caller leaves those through `whereabouts`.
+  void enter_across_hosts(Collective collective, std::uint64_t number, std::string label);
+  // Any thread. This rank's.
+  Whereabouts& whereabouts() const;
 
   // This rank's slot for the next round.
   std::byte* outbox() const;
@@ -106,7 +96,7 @@ class Channel {
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   std::optional<Fault> failure() const;
   void throw_if_failed() const;
-  // Any thread. The ranks that have not reached the round that this one posted last.
+  // Any thread. The ranks that have entered neither this one's collective nor its latest round.
   std::vector<int> absent_ranks() const;
   std::vector<int> absent_job_ranks() const;
 
@@ -116,6 +106,8 @@ class Channel {
 
   // Any thread.
   Presence presence(int rank) const;
+  // Any thread. A rank counts as stalled once it has shown no life inside a call for this long.
+  Sighting sight(int rank, std::chrono::duration<double> silence) const;
   // Any thread. Why `call` cannot finish, given the job ranks that it waits for. The first is
   // nothing while everyone is there.
   std::optional<Fault> find_departures(const std::string& call,
@@ -137,15 +129,14 @@ class Channel {
   std::shared_ptr<Segment> segment_;
   ChannelOptions options_;
   std::atomic<std::uint64_t> round_{0};
-  std::uint64_t calls_ = 0;
-  Collective collective_ = Collective::kBarrier;
-  std::string label_;
   InterruptCheck interrupt_check_ = nullptr;
   std::atomic<bool> attended_{false};
   std::atomic<bool> across_hosts_{false};
 
   mutable std::mutex mutex_;
-  std::string outer_call_;
+  std::uint64_t calls_ = 0;
+  Collective collective_ = Collective::kBarrier;
+  std::string label_;
   std::atomic<bool> failed_{false};
   Fault failure_;  // written once, before failed_
 };

@@ -32,6 +32,11 @@ std::string in_seconds(double seconds) {
 
 std::string describe(const Sighting& sighting) {
   const std::string who = name_ranks(sighting.ranks);
+  if (sighting.stalled) {
+    const bool one = sighting.ranks.size() == 1;
+    return who + (one ? " is" : " are") + " stopped inside " + sighting.call +
+           (sighting.silent ? ", or cut off there by the network" : "");
+  }
   if (sighting.silent) {
     return who + " gave no answer: the process is stopped, or the link to its host is cut";
   }
@@ -57,6 +62,7 @@ const char* name(Fault::Kind kind) {
     case Fault::Kind::kLeft: return "left";
     case Fault::Kind::kDisconnected: return "disconnected";
     case Fault::Kind::kAbsent: return "absent";
+    case Fault::Kind::kStalled: return "stalled";
     case Fault::Kind::kMismatch: return "mismatch";
     case Fault::Kind::kAborted: break;
   }
@@ -90,22 +96,33 @@ Fault Fault::disconnected(const std::string& call, int observer, int peer) {
 
 Fault Fault::timed_out(const std::string& call, int observer, double seconds,
                        const std::vector<Sighting>& awaited) {
-  std::vector<int> absent;
-  std::string history;
-  for (const Sighting& sighting : awaited) {
-    absent.insert(absent.end(), sighting.ranks.begin(), sighting.ranks.end());
-    history += (history.empty() ? "" : "; ") + describe(sighting);
-  }
-  std::string text =
+  // The ranks that are stalled or that are not, and what is known of them.
+  const auto those = [&](bool stalled) {
+    std::pair<std::vector<int>, std::string> found;
+    auto& [ranks, history] = found;
+    for (const Sighting& sighting : awaited) {
+      if (sighting.stalled != stalled) continue;
+      ranks.insert(ranks.end(), sighting.ranks.begin(), sighting.ranks.end());
+      history += (history.empty() ? "" : "; ") + describe(sighting);
+    }
+    std::ranges::sort(ranks);
+    return found;
+  };
+  const std::string start =
       call + " timed out on " + name_ranks({observer}) + " after " + in_seconds(seconds);
-  if (absent.empty()) {
-    text += ", although no rank is missing. Raise the timeout if the data is only slow.";
-  } else {
-    text += ": " + name_ranks(absent) + " did not arrive (" + history +
-            "). Find out where it is stuck, or raise the timeout if it is only slow.";
+  // Others that are missing are usually waiting for a stalled one, so it is named alone.
+  if (const auto [stalled, history] = those(true); !stalled.empty()) {
+    return {Kind::kStalled, stalled, call,
+            start + ": " + history +
+                ". Look for a signal, a debugger or swapping that holds the process."};
   }
-  std::ranges::sort(absent);
-  return {Kind::kAbsent, absent, call, text};
+  const auto [absent, history] = those(false);
+  const std::string end =
+      absent.empty()
+          ? ", although no rank is missing. Raise the timeout if the data is only slow."
+          : ": " + name_ranks(absent) + " did not arrive (" + history +
+                "). Find out where it is stuck, or raise the timeout if it is only slow.";
+  return {Kind::kAbsent, absent, call, start + end};
 }
 
 Fault Fault::never_joined(int observer, double seconds, const std::vector<int>& ranks) {

@@ -13,13 +13,22 @@ namespace fusedcomm {
 // What is known of ranks that keep another one waiting.
 struct Sighting {
   std::vector<int> ranks;
-  std::string call;     // the last that they entered, if any
-  bool silent = false;  // they are on another host, and did not answer
+  std::string call;      // the last that they entered, if any
+  bool stalled = false;  // they are inside that call, and show no life
+  bool silent = false;   // all that is known is that they do not answer over the network
 };
 
 // Why a group is lost. Ranks are those of the whole job; `observer` is the one that reports.
 struct Fault {
-  enum class Kind : std::uint8_t { kAborted, kDied, kLeft, kDisconnected, kAbsent, kMismatch };
+  enum class Kind : std::uint8_t {
+    kAborted,
+    kDied,
+    kLeft,
+    kDisconnected,
+    kAbsent,
+    kStalled,
+    kMismatch
+  };
 
   Kind kind = Kind::kAborted;
   std::vector<int> ranks;  // those that caused it

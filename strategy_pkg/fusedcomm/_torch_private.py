@@ -6,6 +6,7 @@ a GradScaler looks for in `training/optimizer.py`.
 
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -86,6 +87,14 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's live table, which shows a buffer that has been assigned anew."""
     return module._buffers
+
+
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    """For a ProcessGroupGloo that listens on this address."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return options
 
 
 def default_store() -> dist.Store:

@@ -16,7 +16,10 @@ from fusedcomm import CommError
 from fusedcomm.backend.world import world_communicator
 from tests.operations import compare_with_gloo
 
+# The group has to find the link by itself, from the route to the master.
+del os.environ["GLOO_SOCKET_IFNAME"]
 dist.init_process_group("fusedcomm", timeout=timedelta(seconds=60))
+os.environ["GLOO_SOCKET_IFNAME"] = LINK
 rank, gloo = dist.get_rank(), dist.new_group(backend="gloo")
 report = {"transport": world_communicator().describe(), "bytes": {}}
 compare_with_gloo(gloo, range(40))

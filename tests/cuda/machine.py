@@ -18,6 +18,7 @@ import torch.distributed as dist
 import fusedcomm
 from fusedcomm.backend import work
 from fusedcomm.comm.cuda import system
+from fusedcomm.comm.cuda.transport import CudaTransport
 
 ON_GPU = os.environ.get("FUSEDCOMM_TEST_GPU") == "1"
 ROOT = Path(__file__).parents[2]
@@ -58,6 +59,7 @@ def take_device(card=0, variant="plain"):
     system.keep_for = lambda stream, tensor: None
     system.queue = lambda device: contextlib.nullcontext((0, 0))
     system.nccl_group = LikeNccl
+    CudaTransport.try_now = lambda *_: False  # the core would take them for what they are
     work.Future = lambda devices: torch.futures.Future()
     return torch.device("cpu")
 

@@ -32,7 +32,11 @@ def create(options: Any, backend_options: Any = None) -> "ProcessGroup":
 
 
 class ProcessGroup(PythonProcessGroup):
-    """A call whose options say that it is not asynchronous runs on the spot and returns None."""
+    """A call whose options say that it is not asynchronous runs on the spot and returns None.
+
+    The usual such call takes a few microseconds, so each method first tries the communicator's
+    short cut, which leaves to the general checks whatever it declines.
+    """
 
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm.rank, comm.size)
@@ -46,7 +50,6 @@ class ProcessGroup(PythonProcessGroup):
         return "fusedcomm"
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Any:
-        # The usual call takes a few microseconds, so it goes round the general checks.
         if type(opts) is dist.AllreduceOptions and len(tensors) == 1 and not tensors[0].is_sparse:
             plain = OPS.get(hash(opts.reduceOp))
             if plain and not opts.asyncOp:
@@ -80,6 +83,11 @@ class ProcessGroup(PythonProcessGroup):
         )
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Any:
+        if is_blocking(opts) and type(tensors) is list and len(tensors) == 1:
+            root = opts.rootRank
+            output, source = (None, tensors) if root == self.comm.rank else (tensors, None)
+            if not opts.rootTensor and self.comm.try_now("broadcast", output, source, None, root):
+                return None
         args = Arguments(self.comm, "broadcast")
         tensors, root = [args.one(tensors)], args.root(root if opts is None else opts)
         return self._end(self.comm.broadcast(tensors, root, "", is_blocking(opts)), tensors, opts)
@@ -114,6 +122,8 @@ class ProcessGroup(PythonProcessGroup):
         return self._end(handle, [tensor], opts)
 
     def allgather(self, outputs: Sequence[Any], inputs: Any, opts: Any = None) -> Any:
+        if _is_usual(opts, outputs, inputs) and self.comm.try_now("all_gather", outputs[0], inputs):
+            return None
         args = Arguments(self.comm, "all_gather")
         tensor = args.one(inputs)
         parts = [[part] for part in args.per_rank(outputs, tensor, uneven=True)]
@@ -126,6 +136,8 @@ class ProcessGroup(PythonProcessGroup):
         return self._end(handle, [t for part in outputs for t in part], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        if is_blocking(opts) and self.comm.try_now("all_gather", output, input):
+            return None
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(
@@ -137,12 +149,18 @@ class ProcessGroup(PythonProcessGroup):
         return self._end(handle, outputs, opts, args)
 
     def reduce_scatter(self, outputs: Any, inputs: Sequence[Any], opts: Any = None) -> Any:
+        op = _is_usual(opts, inputs, outputs) and OPS.get(hash(opts.reduceOp))
+        if op and self.comm.try_now("reduce_scatter", outputs, inputs[0], op):
+            return None
         args = Arguments(self.comm, "reduce_scatter")
         tensor = args.one(outputs)
         parts = [[part] for part in args.per_rank(inputs, tensor, uneven=True)]
         return self._reduce_scatter([tensor], parts, opts, args)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        op = is_blocking(opts) and OPS.get(hash(opts.reduceOp))
+        if op and self.comm.try_now("reduce_scatter", output, input, op):
+            return None
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter_single_coalesced(
@@ -152,6 +170,8 @@ class ProcessGroup(PythonProcessGroup):
         return self._reduce_scatter(outputs, args.parts(inputs, outputs, written=False), opts, args)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
+        if is_blocking(opts) and self.comm.try_now("all_to_all", list(outputs), list(inputs)):
+            return None
         args = Arguments(self.comm, "all_to_all")
         args.require(inputs, "expected a tensor for each rank, got none")
         received = [[t] for t in args.per_rank([outputs], inputs[0], uneven=True)]
@@ -166,6 +186,9 @@ class ProcessGroup(PythonProcessGroup):
         input_split_sizes: Sequence[int] | None,
         opts: Any = None,
     ) -> Any:
+        even = _is_empty(output_split_sizes) and _is_empty(input_split_sizes)
+        if even and is_blocking(opts) and self.comm.try_now("all_to_all", output, input):
+            return None
         args = Arguments(self.comm, "all_to_all")
         flat = output.shape[1:] != input.shape[1:]
         received = args.rows(output, output_split_sizes, flat, written=True)
@@ -243,6 +266,16 @@ class ProcessGroup(PythonProcessGroup):
         if self._batch is not None:
             self._batch.append(handle)
         return Work(handle, outputs, notifier)
+
+
+def _is_empty(splits: Sequence[int] | None) -> bool:
+    return splits is None or len(splits) == 0
+
+
+def _is_usual(opts: Any, lists: Sequence[Any], tensors: Any) -> bool:
+    """Whether the call blocks, and has one list of parts and a list of one tensor."""
+    shaped = type(tensors) is list and len(tensors) == len(lists) == 1 and type(lists[0]) is list
+    return shaped and is_blocking(opts)
 
 
 def _close(comm: Communicator, notifier: Worker) -> None:

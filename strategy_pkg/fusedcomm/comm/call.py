@@ -17,6 +17,7 @@ Kind = Literal[
 ]
 Op = Literal["sum", "average", "product", "min", "max", "band", "bor", "bxor", "adasum"]
 Tensors = Sequence[Tensor]
+Side = Tensor | list[Tensor] | None  # a call's outputs or inputs, as torch.distributed passes them
 MESSAGES = ("send", "recv")
 
 
@@ -42,6 +43,9 @@ class Call(NamedTuple):
     op: Op | None = None
     root: int | None = None  # or a message's peer, where None is any other rank
     tag: int = 0
+    # With a ballot the ranks only compare the call, whose tensors may be on any device. The ballot
+    # becomes the maximum of all ranks' ballots.
+    ballot: Tensor | None = None
 
     def tensors(self) -> list[Tensor]:
         return [tensor for part in (*self.inputs, *self.outputs) for tensor in part]

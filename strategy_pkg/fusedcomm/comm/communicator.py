@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedcomm._core import Fault
 from fusedcomm.comm import trace
-from fusedcomm.comm.call import Call, Op, Tensors
+from fusedcomm.comm.call import Call, Kind, Op, Side, Tensors
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.comm.transport import Handle, Transport
 
@@ -40,6 +40,20 @@ class Communicator:
         except ValueError as error:
             raise self.refusal(call.kind, error) from None
 
+    def try_now(
+        self,
+        kind: Kind,
+        outputs: Side,
+        inputs: Side,
+        op: Op | None = None,
+        root: int | None = None,
+    ) -> bool:
+        """A short cut for the usual blocking call. If it returns False, it has done nothing.
+
+        Where a call has a part for each rank, a side is a list of those, or the whole of them.
+        """
+        return not trace.is_on() and self.transport.try_now(kind, outputs, inputs, op, root)
+
     def allreduce(
         self, tensors: Tensors, op: Op = "sum", label: str = "", blocking: bool = True
     ) -> Handle:
@@ -48,7 +62,7 @@ class Communicator:
 
     def allreduce_now(self, tensor: Tensor, op: Op) -> None:
         """A blocking `allreduce`, by the transport's shortest path."""
-        if trace.is_on() or not self.transport.try_allreduce(tensor, op):
+        if trace.is_on() or not self.transport.try_now("all_reduce", tensor, None, op, None):
             self.allreduce([tensor], op)
 
     def broadcast(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedcomm import _core
 from fusedcomm._core import CommError, Fault
-from fusedcomm.comm.call import MESSAGES, Call, Op
+from fusedcomm.comm.call import MESSAGES, Call, Kind, Op, Side
 from fusedcomm.comm.handshake import share_segment
 from fusedcomm.comm.native import Borrowed, kernels
 from fusedcomm.comm.pending import InFlight, Pending, PendingMessage
@@ -48,7 +48,7 @@ class HostTransport(Transport):
         if blocking and not in_flight.collectives and self.endpoint.start(call, True) is not None:
             return DONE
         held = Borrowed()
-        ticket = self.endpoint.start(call.mapped(held.keep), blocking)
+        ticket = self.endpoint.start(held.borrow(call), blocking)
         handle = DONE
         if ticket:
             handle = Pending(self, self.endpoint, in_flight, ticket, held)
@@ -58,8 +58,12 @@ class HostTransport(Transport):
         in_flight.settle()
         return handle
 
-    def try_allreduce(self, tensor: Tensor, op: Op) -> bool:
-        return not self._in_flight.collectives and self.endpoint.try_allreduce(tensor, op)
+    def try_now(
+        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None
+    ) -> bool:
+        if self._in_flight.collectives:  # whose results may have yet to be written back
+            return False
+        return self.endpoint.try_now(kind, outputs, inputs, op, root)
 
     def new_channel(self, exchange: Exchange) -> Transport:
         return HostTransport(exchange, self.rank, self.job_ranks, self.timeout, self._cores)
@@ -102,7 +106,7 @@ class HostTransport(Transport):
         rank, job_ranks, _ = self._group
         peers = [job_ranks[peer] for peer in call.peers(rank, len(job_ranks))]
         held = Borrowed()
-        (tensor,) = call.mapped(held.keep).tensors()
+        (tensor,) = held.borrow(call).tensors()
         if call.kind == "send":
             ticket = self.endpoint.send(tensor, peers[0], call.tag)
         else:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedcomm import _core
 from fusedcomm._core import addressable
+from fusedcomm.comm.call import Call
 
 DTYPE_CODES = {getattr(torch, name): c for name, c in _core.DTYPES.items() if name != "opaque8"}
 DTYPE_CODES |= {
@@ -30,14 +31,17 @@ class Borrowed(list[Tensor]):
 
     copies: tuple[tuple[Tensor, Tensor], ...] = ()
 
-    def keep(self, tensor: Tensor, written: bool) -> Tensor:
+    def borrow(self, call: Call) -> Call:
+        """The same call, on tensors that the core can take."""
+        if call.ballot is None:
+            return call.mapped(self._keep)
+        self.append(call.ballot)
+        return call
+
+    def _keep(self, tensor: Tensor, written: bool) -> Tensor:
         kept = tensor if addressable(tensor) else self._host_copy(tensor, written)
         self.append(kept)
         return kept
-
-    def detach(self, tensor: Tensor, written: bool) -> Tensor:
-        """Like `keep`, for a caller that computes with it."""
-        return self.keep(tensor, written).detach()
 
     def _host_copy(self, tensor: Tensor, written: bool) -> Tensor:
         if tensor.layout is not torch.strided or tensor.dtype not in DTYPE_CODES or tensor.is_meta:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedcomm._core import Fault
-from fusedcomm.comm.call import Call, Op
+from fusedcomm.comm.call import Call, Kind, Op, Side
 
 Exchange = Callable[[Any], list[Any]]  # a blocking allgather of values that JSON can hold
 
@@ -74,8 +74,9 @@ class Transport(ABC):
     def start(self, call: Call, blocking: bool) -> Handle:
         """Raises ValueError, with only the problem in it, before anything is sent."""
 
-    def try_allreduce(self, tensor: Tensor, op: Op) -> bool:
-        """A short cut for a blocking call, which does nothing if it returns False."""
+    def try_now(
+        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None
+    ) -> bool:
         return False
 
     @abstractmethod

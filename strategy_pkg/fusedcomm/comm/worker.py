@@ -62,7 +62,10 @@ class Task(Handle):
         """`job` raises nothing but CommError."""
         self._job: Callable[[], None] | None = job
         self._explain_delay, self._interrupted = explain_delay, interrupted
-        self._ended = threading.Event()
+        # Held until the job has ended. An Event would add a tenth to a small call between hosts.
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._ended = False
         self._fault: Fault | None = None
 
     def run(self) -> None:
@@ -75,21 +78,23 @@ class Task(Handle):
             self._fault = error.fault
         finally:
             del job
-            self._ended.set()
+            self._ended = True
+            self._unfinished.release()
 
     def wait(self, timeout: float | None = None) -> bool:
+        limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
         try:
-            if not self._ended.wait(timeout and min(timeout, threading.TIMEOUT_MAX)):
-                return False
+            if not self._ended and self._unfinished.acquire(timeout=limit):
+                self._unfinished.release()
         except KeyboardInterrupt:
             self._interrupted()
             raise
-        if self._fault is not None:
+        if self._ended and self._fault is not None:
             raise CommError(self._fault)
-        return True
+        return self._ended
 
     def finished(self) -> bool:
-        return self._ended.is_set()
+        return self._ended
 
     def explain_delay(self, seconds: float) -> Fault:
         return self._explain_delay(seconds)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedcomm._core import Fault
-from fusedcomm.comm.call import MESSAGES, Call, Op
+from fusedcomm.comm.call import MESSAGES, Call, Kind, Op, Side
 from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.collectives import can_run
@@ -59,8 +59,11 @@ class CudaTransport(Transport):
             launch = self._open(tensors[0].device).start(call, check)
         return self._end(launch, blocking)
 
-    def try_allreduce(self, tensor: Tensor, op: Op) -> bool:
-        return not system.holds(tensor) and self._host.try_allreduce(tensor, op)
+    def try_now(
+        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None
+    ) -> bool:
+        # The host declines tensors on a device, but a barrier has to follow the device's calls too.
+        return kind != "barrier" and self._host.try_now(kind, outputs, inputs, op, root)
 
     def new_channel(self, exchange: Exchange) -> Transport:
         channel = self._host.new_channel(exchange)

@@ -53,11 +53,11 @@ class Messages:
 
     def start(self, call: Call, submit: Callable[[Worker, Callable[[], None]], Handle]) -> Handle:
         """`submit` runs a job as the group runs its others."""
-        self._watchdog.note(call.kind)
+        self._watchdog.roll.last_call = call.kind
         peers = call.peers(self._rank, len(self._job_ranks))
         remote = [peer for peer in peers if self._job_ranks[peer] not in self._host.job_ranks]
         if call.kind == "send" and remote:
-            (peer,), (tensor,) = remote, call.mapped(Borrowed().detach).tensors()
+            (peer,), (tensor,) = remote, Borrowed().borrow(call).tensors()
             handle = submit(self._route(peer).sender, partial(self._send, tensor, peer, call.tag))
             self.sends.add(handle)
         else:
@@ -81,23 +81,27 @@ class Messages:
             return self._routes[peer]
 
     def _send(self, tensor: Tensor, peer: int, tag: int) -> None:
-        with self._watchdog.guard("send"):
+        endpoint = self._host.endpoint
+        endpoint.count_remote_send(1)
+        try:
+            endpoint.throw_if_failed()
             fields = [tag, DTYPE_CODES[tensor.dtype], tensor.numel()]
-            parts = [torch.tensor(fields, device="cpu"), tensor.contiguous()]
+            parts = [torch.tensor(fields, device="cpu"), tensor.detach().contiguous()]
             for posted in [self._wire.send(peer, p, Tag.MESSAGES) for p in parts if p.numel()]:
                 posted.wait()
+        except Exception as error:
+            raise self._watchdog.blame("send", error) from None
+        finally:
+            endpoint.count_remote_send(-1)
 
     def _fetch(self, route: _Route, peer: int) -> None:
         try:
-            with self._watchdog.guard("recv"):
-                try:
-                    while route.named or route.shared:
-                        self._fetch_one(peer)
-                except LinkLost:
-                    if route.named or (route.shared and not self._watchdog.has_left(peer)):
-                        raise
-        except CommError:
-            pass  # the receives report it
+            while route.named or route.shared:
+                self._fetch_one(peer)
+        except Exception as error:
+            lost = isinstance(error, LinkLost)
+            if not lost or route.named or (route.shared and not self._watchdog.has_left(peer)):
+                self._watchdog.blame("recv", error)  # which the receives report
 
     def _fetch_one(self, peer: int) -> None:
         envelope = torch.empty(3, dtype=torch.int64, device="cpu")
@@ -105,7 +109,9 @@ class Messages:
         tag, dtype_code, numel = envelope.tolist()
         body = torch.empty(numel, dtype=_DTYPES[dtype_code], device="cpu")
         if numel:
+            self._watchdog.roll.sending.add(peer)
             self._wire.receive(peer, body, Tag.MESSAGES).wait()
+            self._watchdog.roll.sending.discard(peer)
         self._host.endpoint.deliver(body, self._job_ranks[peer], tag)
 
 

@@ -1,6 +1,7 @@
 """The ranks of several hosts: shared memory within each, and gloo between them.
 
-A call is checked on the caller's thread. One worker then runs its agreement and its stages.
+A call is checked on the caller's thread. One worker then runs its agreement and its stages,
+even for a blocking call, because a thread inside gloo does not answer Ctrl-C.
 """
 
 import os
@@ -17,13 +18,13 @@ from torch import Tensor
 
 from fusedcomm import _core
 from fusedcomm._core import CommError, Fault
-from fusedcomm.comm.adasum import adasum_allreduce
 from fusedcomm.comm.call import MESSAGES, Call
 from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.gather import as_tensor
 from fusedcomm.comm.host import HostTransport
 from fusedcomm.comm.native import Borrowed, kernels
-from fusedcomm.comm.network.agreement import Agreement
+from fusedcomm.comm.network.address import choose_address
+from fusedcomm.comm.network.frames import Frames
 from fusedcomm.comm.network.messages import Messages
 from fusedcomm.comm.network.stages import Stages
 from fusedcomm.comm.network.watchdog import Watchdog
@@ -57,8 +58,9 @@ class NetworkTransport(Transport):
         self._host = host = HostTransport(
             exchange, rank, job_ranks, timeout + _BACKSTOP_SECONDS, cores, members
         )
-        wire = self._connect(dist.PrefixStore(exchange(secrets.token_hex(8))[0], store))
-        self._agreement = Agreement(Communicator(host, traced=False), wire, rank, hosts)
+        address = choose_address(exchange, store)
+        wire = self._connect(dist.PrefixStore(exchange(secrets.token_hex(8))[0], store), address)
+        self._frames = Frames(host, wire, rank, hosts)
         self._stages = Stages(Communicator(host, traced=False), wire, rank, hosts)
         self._watchdog = Watchdog(host, wire, rank, job_ranks, timeout)
         self._messages = Messages(host, wire, self._watchdog, rank, job_ranks, timeout)
@@ -72,13 +74,11 @@ class NetworkTransport(Transport):
         if call.kind in MESSAGES:
             return self._messages.start(call, self._submit)
         held = Borrowed()
-        call = call.mapped(held.detach)
-        signature = _core.Signature(call, self.rank, len(self.job_ranks), kernels())
-        job = partial(self._run, call, signature, held)
-        if self._worker.is_current():  # Adasum is made of other collectives
-            job()
-            return DONE
-        task = self._submit(self._worker, job)
+        call = held.borrow(call)
+        agreement = _core.Agreement(
+            call, self.rank, len(self.job_ranks), len(self._hosts), kernels()
+        )
+        task = self._submit(self._worker, partial(self._run, call, agreement, held))
         self._tasks.add(task)
         return DONE if blocking and task.wait() else task
 
@@ -93,7 +93,7 @@ class NetworkTransport(Transport):
     def allocate(
         self, numel: int, dtype: torch.dtype, device: torch.device, exchange: Exchange
     ) -> Tensor:
-        return torch.empty(numel, dtype=dtype, device=device)
+        return self._host.allocate(numel, dtype, device, exchange)
 
     def health(self) -> Health:
         return self._host.health()._replace(absent=self._watchdog.absent_ranks())
@@ -115,14 +115,14 @@ class NetworkTransport(Transport):
             return f"gloo between {len(self._hosts)} ranks that share no memory"
         return f"{self._host.describe()}, and gloo between {len(self._hosts)} hosts"
 
-    def _connect(self, store: dist.Store) -> Wire:
+    def _connect(self, store: dist.Store, address: str) -> Wire:
         """On a thread, because gloo notices neither Ctrl-C nor a death while it connects."""
         made: Future[Wire] = Future()
         arguments = store, self.rank, len(self.job_ranks), min(self.timeout, _CONNECT_SECONDS)
 
         def make() -> None:
             try:
-                made.set_result(Wire(*arguments))
+                made.set_result(Wire(*arguments, address))
             except Exception as error:
                 made.set_exception(error)
 
@@ -151,21 +151,23 @@ class NetworkTransport(Transport):
         worker.submit(task.run)
         return task
 
-    def _run(self, call: Call, signature: _core.Signature, held: Borrowed) -> None:
-        with self._watchdog.collective(call) as running:
-            rides = self._agreement.can_carry(call)
-            agreed = self._agreement.reach(signature, call if rides else None)
+    def _run(self, call: Call, agreement: _core.Agreement, held: Borrowed) -> None:
+        running = self._watchdog.enter(call)
+        try:
+            agreed = self._frames.reach(agreement)
             running.assembled = True
             if not agreed:
-                raise CommError(self._explain_mismatch(running.call, signature))
-            if call.op == "adasum":
-                adasum_allreduce(Communicator(self, traced=False), call.outputs[0], call.label)
-            elif not rides:
-                call.dispatch(self._stages)
+                raise CommError(self._explain_mismatch(running.call, agreement))
+            if not agreement.carries_data:
+                call.mapped(lambda tensor, _: tensor.detach()).dispatch(self._stages)
             held.write_back()
+        except Exception as error:
+            raise self._watchdog.blame(running.call, error) from None
+        finally:
+            self._watchdog.leave()
 
-    def _explain_mismatch(self, call: str, signature: _core.Signature) -> Fault:
-        mine = bytearray(signature.claims(self.job_ranks))
+    def _explain_mismatch(self, call: str, agreement: _core.Agreement) -> Fault:
+        mine = bytearray(agreement.claims(self.job_ranks))
         sizes = torch.full((len(self.job_ranks), 1), len(mine), device="cpu")
         self._stages.allgather([[size] for size in sizes], [sizes[self.rank]])
         claims = [bytearray(int(size)) for size in sizes]

@@ -9,7 +9,6 @@ many collectives it has entered, and the reason, unless it leaves in good order.
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import takewhile
@@ -18,21 +17,21 @@ from fusedcomm._core import CommError, Fault
 from fusedcomm.comm.call import Call
 from fusedcomm.comm.host import HostTransport
 from fusedcomm.comm.network.notices import Notices
-from fusedcomm.comm.network.roll_call import RollCall
+from fusedcomm.comm.network.roll_call import ANSWER_SECONDS, RollCall
 from fusedcomm.comm.network.wire import LinkLost, Tag, Wire
 from fusedcomm.comm.waiting import looks
 
 _INTERVAL = 0.05
-_ANSWER_SECONDS = 0.5  # how long a live peer may take to answer, or its farewell to arrive
 
 
 @dataclass
 class Running:
     number: int
-    call: str
+    name: str
+    call: str  # the name and the label
     assembled: bool = False  # whether all ranks are known to have entered it
     waited: float = 0
-    asked_at: float = 0
+    next_question: float = 1.5 * _INTERVAL  # so not before it has lasted from one look to the next
 
 
 class Watchdog:
@@ -48,49 +47,36 @@ class Watchdog:
         self._host, self._wire, self._timeout = host, wire, timeout
         self._job_ranks, self._job_rank = job_ranks, job_ranks[rank]
         self._farewells = Notices(wire, Tag.FAREWELLS, 2048)
-        self._roll = RollCall(wire, job_ranks)
+        self.roll = RollCall(host, wire, job_ranks)
         self._running: Running | None = None
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="fusedcomm-watchdog", daemon=True)
         self._thread.start()
 
-    @contextmanager
-    def collective(self, call: Call) -> Iterator[Running]:
-        outer = self._running  # Adasum is made of other collectives
-        self._roll.number += 1
-        self._roll.last_call = f"{call.kind} #{self._roll.number}"
-        running = Running(
-            self._roll.number, self._roll.last_call + (f" ({call.label})" if call.label else "")
-        )
-        with self.guard(running.call):
-            self._host.endpoint.speak_for(running.call)
-            self._running = running
-            try:
-                yield running
-            finally:
-                self._running = outer
+    def enter(self, call: Call) -> Running:
+        """Numbers and times a collective, until `leave`."""
+        number = self.roll.number = self.roll.number + 1
+        name = self.roll.last_call = f"{call.kind} #{number}"
+        self._host.endpoint.enter(call.kind, number, call.label)
+        self._running = Running(number, name, f"{name} ({call.label})" if call.label else name)
+        return self._running
 
-    @contextmanager
-    def guard(self, call: str) -> Iterator[None]:
-        """Any exception fails the group, and comes out as its first reason."""
-        try:
-            self._host.endpoint.throw_if_failed()
-            yield
-            return
-        except LinkLost as error:
+    def leave(self) -> None:
+        self._running = None
+        self._host.endpoint.leave()
+
+    def blame(self, call: str, error: Exception) -> CommError:
+        """Fails the group because of an exception in `call`. Returns the group's first reason."""
+        if isinstance(error, LinkLost):
             fault = self._explain_loss(call, error.peer)
-        except CommError as error:
+        elif isinstance(error, CommError):
             fault = error.fault
-        except Exception as error:
+        else:
             reason = f"{call} failed on rank {self._job_rank}: {error!r}"
             fault = Fault.aborted([self._job_rank], reason)
         self.fail(fault)
-        self._host.endpoint.throw_if_failed()
-
-    def note(self, call: str) -> None:
-        """For a call outside the order of collectives."""
-        self._roll.last_call = call
+        return CommError(self._host.health().fault)
 
     def fail(self, fault: Fault) -> None:
         """Returns when the peers have been told, so the process may exit."""
@@ -102,22 +88,25 @@ class Watchdog:
 
     def absent_ranks(self) -> list[int]:
         running = self._running
-        if running is None or running.assembled or running.waited < _ANSWER_SECONDS:
+        if running is None or running.assembled or running.waited < ANSWER_SECONDS:
             return []
-        return self._roll.behind(self._wire.peers)
+        return self.roll.behind(self._wire.peers)
 
     def explain_delay(self, call: str, seconds: float, peers: Sequence[int] | None = None) -> Fault:
-        """Asks `peers` where they are. By default it asks all, about the running collective."""
-        asked = set(self._wire.peers).intersection(self._wire.peers if peers is None else peers)
+        """Asks all ranks where they are. The wait was for `peers`, or for the collective."""
+        awaited = set(self._wire.peers if peers is None else peers)
+        running = self._running if peers is None else None
         with self._lock:
-            self._roll.ask(asked)
+            roll = self.roll
+            roll.ask(self._wire.peers)
             for _ in self._briefly():
                 self._listen()
-                if not asked & self._roll.unanswered:
+                if not awaited & roll.unanswered:
                     break
             if peers is None:
-                asked = {*self._roll.behind(asked), *self._roll.unanswered}
-            sightings = self._roll.sightings(sorted(asked))
+                awaited = {*roll.behind(awaited), *roll.unanswered}
+            inside = (running.name, running.assembled) if running else ("", False)
+            sightings = roll.sightings(awaited, *inside)
         return Fault.timed_out(call, self._job_rank, seconds, sightings)
 
     def has_left(self, peer: int) -> bool:
@@ -138,6 +127,7 @@ class Watchdog:
         while not self._ended.wait(_INTERVAL):
             # A job that was suspended as a whole has not been waiting for anyone.
             elapsed, looked = min(1, time.monotonic() - looked), time.monotonic()
+            self._host.endpoint.show_life()
             self._listen()
             if running := self._running:
                 self._attend(running, elapsed)
@@ -157,16 +147,16 @@ class Watchdog:
             fault = self.explain_delay(running.call, self._timeout)
             if self._running is running:
                 self._host.abort(fault)
-        elif not running.assembled and running.waited >= 1.25 * running.asked_at + 0.2:
-            running.asked_at = running.waited
+        elif not running.assembled and running.waited >= running.next_question:
+            running.next_question = 1.25 * running.waited + 0.2
             with self._lock:
-                self._roll.ask(self._roll.behind(self._wire.peers))
+                self.roll.ask(self.roll.behind(self._wire.peers))
 
     def _listen(self) -> None:
         with self._lock:
             if self._ended.is_set():
                 return
-            self._roll.listen()
+            self.roll.listen()
             for peer, farewell in self._farewells.collect().items():
                 number, _, reason = farewell.partition(" ")
                 if reason:
@@ -175,7 +165,7 @@ class Watchdog:
                     self._left[peer] = int(number)
 
     def _briefly(self) -> Iterator[float]:
-        return takewhile(lambda _: not self._host.health().fault, looks(_ANSWER_SECONDS))
+        return takewhile(lambda _: not self._host.health().fault, looks(ANSWER_SECONDS))
 
     def _explain_loss(self, call: str, peer: int) -> Fault:
         if self.has_left(peer):
@@ -189,8 +179,8 @@ class Watchdog:
             self._ended.set()
             reason = fault.encode() if (fault := self._host.health().fault) else ""
             for peer in self._wire.peers:
-                self._farewells.send(peer, f"{self._roll.number} {reason}")
-            self._farewells.flush(timedelta(seconds=_ANSWER_SECONDS))
+                self._farewells.send(peer, f"{self.roll.number} {reason}")
+            self._farewells.flush(timedelta(seconds=ANSWER_SECONDS))
             self._wire.cut()
             self._farewells.close()
-            self._roll.close()
+            self.roll.close()

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedcomm._torch_private import gloo_options
+
 # The watchdog keeps the time. A wait that ran out in gloo would close every connection.
 _FOREVER = timedelta(days=3650)
 # gloo picks among the network interfaces by a tag's remainder, and `cut` reaches only one of them.
@@ -52,11 +54,15 @@ class Posted(NamedTuple):
 
 
 class Wire:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        """A blocking collective that connects every pair of ranks."""
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, address: str
+    ) -> None:
+        """A blocking collective that connects every pair of ranks. `address` may be empty."""
         self.peers = [peer for peer in range(size) if peer != rank]
         self.carrying = False  # whether a collective is waiting for the network
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+        limit = timedelta(seconds=timeout)
+        options = gloo_options(address, limit) if address else limit
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
 
     def send(self, peer: int, tensor: Tensor, tag: Tag) -> Posted:
         return self._post("send", peer, tensor, tag)
@@ -65,14 +71,19 @@ class Wire:
         """The tensor may be longer than what was sent, but never shorter."""
         return self._post("recv", peer, tensor, tag)
 
-    def exchange(self, sends: Posts, receives: Posts) -> None:
-        """One step of a collective."""
-        self.carrying = True
+    def post(self, sends: Posts, receives: Posts) -> list[Posted]:
+        """Begins one step of a collective. Both ends of a pair must begin their steps in order."""
         posted = [self.receive(*post, Tag.COLLECTIVES) for post in receives if post[1].numel()]
-        posted += [self.send(*post, Tag.COLLECTIVES) for post in sends if post[1].numel()]
-        for one in posted:
-            one.wait()
+        return posted + [self.send(*post, Tag.COLLECTIVES) for post in sends if post[1].numel()]
+
+    def finish(self, step: list[Posted]) -> None:
+        self.carrying = True
+        for posted in step:
+            posted.wait()
         self.carrying = False
+
+    def exchange(self, sends: Posts, receives: Posts) -> None:
+        self.finish(self.post(sends, receives))
 
     def cut(self) -> None:
         """Closes every connection, which ends every wait. Any thread may call it."""
