@@ -1,6 +1,7 @@
-"""python -m benchmarks.hosts [--turns 9]
+"""python -m benchmarks.hosts [--rate 1gbit] [--sizes ...] [--models ...] [--turns 5]
 
-`dist.all_reduce` on 2 hosts of 2 ranks against flat gloo: the time, and the bytes on the link.
+Two hosts of two ranks: `dist.all_reduce` against flat gloo, with the bytes on the link, and whole
+Lightning steps against DDP.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from benchmarks.namespaces import NotPermitted, link_bytes, torchrun
 from benchmarks.turns import take_turns
 
 SIZES = [4, 2**12, 2**16, 2**20, 2**24, 2**26]
+MODELS = ["mlp", "transformer", "tiny"]
 
 
 def bytes_per_call(call: Callable[[], object], count: int) -> float:
@@ -34,12 +36,12 @@ def bytes_per_call(call: Callable[[], object], count: int) -> float:
     return (traffic(count) - traffic(0)) / count
 
 
-def measure(turns: int) -> None:
+def allreduce_table(sizes: list[int], turns: int) -> list[str]:
     dist.init_process_group("fusedcomm")
     groups = {"fusedcomm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
     table = ["| Bytes | fusedcomm, µs | gloo, µs | fusedcomm, link bytes | gloo, link bytes |"]
     table.append("|---" * 5 + "|")
-    for nbytes in SIZES:
+    for nbytes in sizes:
         tensor = torch.empty(nbytes // 4)
         calls = {name: partial(dist.all_reduce, tensor, group=g) for name, g in groups.items()}
         for name, call in calls.items():
@@ -52,21 +54,42 @@ def measure(turns: int) -> None:
         cells = [f"{times[name]['median'] * 1e6:,.0f}" for name in calls]
         cells += [f"{bytes_per_call(c, 50 if nbytes < 2**20 else 2):,.0f}" for c in calls.values()]
         table.append(f"| {nbytes:,} | {' | '.join(cells)} |")
-    if dist.get_rank() == 0:
-        print(*table, sep="\n")
     dist.barrier()
     dist.destroy_process_group()
+    return table
+
+
+def measure(args: argparse.Namespace) -> None:
+    store, rank, size = next(dist.rendezvous("env://"))
+    show: Callable[..., None] = (
+        partial(print, sep="\n", flush=True) if rank == 0 else lambda *_: None
+    )
+    if args.sizes:
+        show(*allreduce_table(args.sizes, args.turns), "")
+    if args.models:
+        from benchmarks.host_steps import steps_table  # which takes seconds to import Lightning
+
+        for line in steps_table(args.models, args.turns, store, rank, size):
+            show(line)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=9)
-    turns = parser.parse_args().turns
+    parser.add_argument("--rate", default="1gbit", help="of the link each way, or 'none'")
+    parser.add_argument("--sizes", type=int, nargs="*", default=SIZES, help="in bytes")
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
+    parser.add_argument("--turns", type=int, default=5)
+    args = parser.parse_args()
+    if args.turns < 2:
+        parser.error("--turns must be at least 2")
     if dist.is_torchelastic_launched():
-        measure(turns)
+        measure(args)
         return
     try:
-        torchrun([2, 2], ["-m", "benchmarks.hosts", f"--turns={turns}"], limit=120 + 10 * turns)
+        command = ["-m", "benchmarks.hosts", *sys.argv[1:]]
+        torchrun(
+            [2, 2], command, 120 + 120 * args.turns, None if args.rate == "none" else args.rate
+        )
     except NotPermitted as error:
         sys.exit(str(error))
 

@@ -26,12 +26,17 @@ def link_bytes() -> int:
     return int(counters[0]) + int(counters[8])
 
 
-def torchrun(ranks: Sequence[int], arguments: Sequence[str], limit: float) -> None:
-    """Runs a job with these numbers of ranks on the two hosts. Raises if it fails."""
+def torchrun(
+    ranks: Sequence[int], arguments: Sequence[str], limit: float, rate: str | None = None
+) -> None:
+    """Runs a job with these numbers of ranks on the two hosts. Raises if it fails.
+
+    `rate` limits the link each way, in tc's units, such as "1gbit".
+    """
     environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
     with ExitStack() as running:
         launchers = []
-        for number, host in enumerate(_make_hosts(running)):
+        for number, host in enumerate(_make_hosts(running, rate)):
             command = [*_enter(host), "--mount", f"--pid=/proc/{host}/ns/pid_for_children"]
             command += [f"--wd={os.getcwd()}", sys.executable, "-m", "torch.distributed.run"]
             command += ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={ranks[number]}"]
@@ -48,7 +53,7 @@ def torchrun(ranks: Sequence[int], arguments: Sequence[str], limit: float) -> No
         raise RuntimeError(f"The launchers ended with {codes}, where None is still running.")
 
 
-def _make_hosts(running: ExitStack) -> list[int]:
+def _make_hosts(running: ExitStack, rate: str | None) -> list[int]:
     def boot(*command: str) -> int:
         pipes = subprocess.PIPE
         host = subprocess.Popen([*command, *_PRIVATE, "sh", "-c", _BOOT], stdin=pipes, stdout=pipes)
@@ -57,18 +62,20 @@ def _make_hosts(running: ExitStack) -> list[int]:
             raise NotPermitted("This machine does not permit network and mount namespaces.")
         return host.pid
 
-    def ip(host: int, command: str) -> None:
-        subprocess.run([*_enter(host), "ip", *command.split()], check=True)
+    def run(host: int, command: str) -> None:
+        subprocess.run([*_enter(host), *command.split()], check=True)
 
     try:
         first = boot("unshare", "--map-root-user")
         second = boot(*_enter(first), "unshare")
-        ip(first, f"link add {LINK} type veth peer name {LINK} netns {second}")
+        run(first, f"ip link add {LINK} type veth peer name {LINK} netns {second}")
     except (OSError, subprocess.CalledProcessError) as error:
         raise NotPermitted(f"Hosts cannot be made from namespaces here: {error}") from None
     for host, address in zip((first, second), _ADDRESSES, strict=True):
-        ip(host, f"address add {address}/24 dev {LINK}")
-        ip(host, f"link set {LINK} up")
+        run(host, f"ip address add {address}/24 dev {LINK}")
+        run(host, f"ip link set {LINK} up")
+        if rate:
+            run(host, f"tc qdisc add dev {LINK} root tbf rate {rate} burst 256kb latency 50ms")
     return [first, second]
 
 

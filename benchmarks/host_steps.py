@@ -1,0 +1,103 @@
+"""Whole Lightning steps with AdamW, on the ranks of a job that spans two hosts.
+
+The contenders take turns in the same processes. A turn is a short `fit` on a group of its own.
+"""
+
+import logging
+import math
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+
+from benchmarks.turns import quartiles
+from benchmarks.workloads import WORKLOADS, Workload
+from fusedcomm import FusedCommStrategy
+
+# The backend, the strategy, and whether the user asks for a fused AdamW.
+CONTENDERS: dict[str, tuple[str, Callable[[], Any], bool]] = {
+    "fusedcomm": ("fusedcomm", FusedCommStrategy, False),
+    "tuned ddp": ("gloo", lambda: DDPStrategy(gradient_as_bucket_view=True), True),
+    "ddp": ("gloo", DDPStrategy, False),
+}
+_WARM_STEPS = 3  # both kinds of reducer rearrange their buckets after the first
+_TIMED_STEPS = {"mlp": 4, "transformer": 4, "tiny": 60}
+
+
+def tiny() -> Workload:
+    layers = nn.Linear(32, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10)
+    return nn.Sequential(*layers), torch.randn(32, 32), lambda output: (output - 1).square().mean()
+
+
+class Timed(LightningModule):
+    def __init__(self, workload: str, fused: bool) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.network, self.batch, self.loss_of = {**WORKLOADS, "tiny": tiny}[workload]()
+        self._fused = fused
+        self.starts: list[float] = []
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        return self.loss_of(self.network(batch))
+
+    def on_train_batch_start(self, batch: Tensor, index: int) -> None:
+        self.starts.append(time.perf_counter())
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(self.parameters(), 1e-4, fused=self._fused or None)
+
+
+def steps_table(
+    models: list[str], turns: int, store: dist.Store, rank: int, size: int
+) -> Iterator[str]:
+    os.environ["MPI4PY_MPIABI"] = "none"  # or Lightning would start MPI
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    yield f"| Step, ms | {' | '.join(CONTENDERS)} |"
+    yield "|---" * (len(CONTENDERS) + 1) + "|"
+    for model in models:
+        times: dict[str, list[float]] = {who: [] for who in CONTENDERS}
+        moved: dict[str, float] = {}
+        for turn in range(turns):
+            for who, (backend, *_) in CONTENDERS.items():
+                keys = dist.PrefixStore(f"{model} {turn} {who}", store)
+                dist.init_process_group(backend, store=keys, rank=rank, world_size=size)
+                seconds, moved[who] = _turn(model, who)
+                times[who].append(seconds)
+                dist.destroy_process_group()
+        if not all(math.isclose(its, moved["ddp"], rel_tol=1e-3) for its in moved.values()):
+            raise RuntimeError(f"The contenders trained {model} to different weights: {moved}")
+        cells = (
+            f"{q['median'] * 1e3:.1f} ± {(q['high'] - q['low']) * 500:.1f}"
+            for q in map(quartiles, times.values())
+        )
+        yield f"| {model} | {' | '.join(cells)} |"
+
+
+def _turn(workload: str, who: str) -> tuple[float, float]:
+    """The mean step on the slowest rank, and how far training moved the first layer."""
+    _, strategy, fused = CONTENDERS[who]
+    model = Timed(workload, fused)
+    before = next(model.parameters()).detach().clone()
+    steps = _WARM_STEPS + _TIMED_STEPS[workload] + 1
+    Trainer(
+        accelerator="cpu",
+        strategy=strategy(),
+        num_nodes=2,
+        devices=dist.get_world_size() // 2,
+        max_epochs=1,
+        barebones=True,
+    ).fit(model, model.batch.expand(steps, *model.batch.shape))
+    seconds = torch.tensor(statistics.mean(b - a for a, b in pairwise(model.starts[_WARM_STEPS:])))
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    dist.barrier()
+    return float(seconds), float((next(model.parameters()).detach() - before).norm())
