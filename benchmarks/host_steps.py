@@ -26,6 +26,11 @@ from fusedcomm import FusedCommStrategy
 # The backend, the strategy, and whether the user asks for a fused AdamW.
 CONTENDERS: dict[str, tuple[str, Callable[[], Any], bool]] = {
     "fusedcomm": ("fusedcomm", FusedCommStrategy, False),
+    "fusedcomm, shard_gradients": (
+        "fusedcomm",
+        lambda: FusedCommStrategy(shard_gradients=True),
+        False,
+    ),
     "tuned ddp": ("gloo", lambda: DDPStrategy(gradient_as_bucket_view=True), True),
     "ddp": ("gloo", DDPStrategy, False),
 }
