@@ -25,12 +25,12 @@ nb::dict codes(int count) {
 
 std::optional<bool> convert(const Kernels& kernels, std::uintptr_t target, int target_dtype,
                             std::uintptr_t source, int source_dtype, std::size_t count,
-                            double scale) {
+                            double scale, bool past_cache) {
   const ConvertFn run = kernels.find_convert(to_dtype(target_dtype), to_dtype(source_dtype));
   if (run == nullptr) return std::nullopt;
   const nb::gil_scoped_release unlocked;
   const KeepDenormals keep_denormals;
-  return run(to_pointer(target), to_pointer(source), count, scale);
+  return run(to_pointer(target), to_pointer(source), count, scale, past_cache);
 }
 
 void adasum_of_rows(const Kernels& kernels, const nb::list& matrices, int inputs,

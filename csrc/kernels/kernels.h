@@ -21,8 +21,9 @@ struct Operands {
 using ReduceFn = void (*)(const Operands&);
 
 // target = source * scale, for `count` elements. Returns whether every result is finite.
+// `past_cache` says that the target is not in cache, and would not stay there until it is read.
 using ConvertFn = bool (*)(std::byte* target, const std::byte* source, std::size_t count,
-                           double scale);
+                           double scale, bool past_cache);
 
 struct Dots {
   double aa;

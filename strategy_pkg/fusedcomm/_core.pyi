@@ -62,6 +62,7 @@ class Kernels:
         source_dtype: int,
         count: int,
         scale: float,
+        past_cache: bool,
         /,
     ) -> bool | None: ...
     # Leaves each matrix's first row holding the Adasum of its rows. The columns are one shard of

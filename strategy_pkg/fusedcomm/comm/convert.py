@@ -7,11 +7,11 @@ from fusedcomm._core import addressable
 from fusedcomm.comm.native import DTYPE_CODES, kernels
 
 
-def convert(target: Tensor, source: Tensor, scale: float = 1.0) -> bool:
+def convert(target: Tensor, source: Tensor, scale: float = 1.0, past_cache: bool = False) -> bool:
     """Sets `target`, whose elements fill one block of memory, to `source * scale`.
 
     Returns False if a result is known not to be finite. Off the CPU that is never known, since
-    finding out would stall the device.
+    finding out would stall the device. `past_cache` suits a target too large to stay there.
     """
     if addressable(source) and addressable(target) and _same_order(target, source):
         finite = kernels().convert(
@@ -21,6 +21,7 @@ def convert(target: Tensor, source: Tensor, scale: float = 1.0) -> bool:
             DTYPE_CODES[source.dtype],
             source.numel(),
             scale,
+            past_cache,
         )
         if finite is not None:
             return finite

@@ -8,6 +8,8 @@ from fusedcomm.comm.convert import convert
 from fusedcomm.comm.cuda.packer import DevicePacker
 from fusedcomm.comm.memory import on_device
 
+_CACHED_BYTES = 2**21  # about what a core keeps to itself
+
 
 class HostPacker:
     """Casts and scales both ways. Each tensor is copied at once, while it is still in cache."""
@@ -18,12 +20,13 @@ class HostPacker:
     def use(self, views: Sequence[Tensor]) -> None:
         """Between transfers: these are the views from now on. A position is an index into them."""
         self._views = views
+        self._past_cache = sum(view.nbytes for view in views) > _CACHED_BYTES
 
     def pack(self, position: int, tensor: Tensor | None, scale: float) -> None:
         """None counts as zero. All tensors of one transfer must come with the same scale."""
         if tensor is None:
             self._views[position].zero_()
-        elif not convert(self._views[position], tensor, scale):
+        elif not convert(self._views[position], tensor, scale, self._past_cache):
             self._not_finite.append(position)
 
     def seal(self) -> None:
