@@ -1,4 +1,4 @@
-"""Whole Lightning steps with AdamW.
+"""Whole Lightning steps with AdamW. Tuned DDP has bucket views and a fused optimizer.
 
 Each contender is a `fit` on ranks of its own. They take turns of a few steps and sleep in between,
 so that a noisy machine slows them all alike. The allocator's luck lasts as long as a process, so
@@ -29,17 +29,17 @@ from benchmarks.turns import quartiles
 from benchmarks.workloads import WORKLOADS
 from fusedcomm import FusedCommStrategy
 
-ALONE = "no communication"
+ALONE, TUNED = "no communication", "tuned ddp"
 _BUCKET_VIEWS = {"gradient_as_bucket_view": True}
 # The strategy's class and arguments, whether AdamW is fused, and whether torch shards it.
 CONTENDERS: dict[str, tuple[Any, dict[str, Any], bool, bool]] = {
     "fusedcomm": (FusedCommStrategy, {}, False, False),
-    "fusedcomm, sharded": (FusedCommStrategy, {"shard_optimizer": True}, False, False),
-    "fusedcomm, sharded and fused": (FusedCommStrategy, {"shard_optimizer": True}, True, False),
+    "fusedcomm, shard_optimizer": (FusedCommStrategy, {"shard_optimizer": True}, False, False),
+    "fusedcomm, shard_gradients": (FusedCommStrategy, {"shard_gradients": True}, False, False),
+    TUNED: (DDPStrategy, _BUCKET_VIEWS, True, False),
+    "tuned ddp and ZeRO": (DDPStrategy, _BUCKET_VIEWS, True, True),
     "ddp": (DDPStrategy, {}, False, False),
-    "ddp, views and fused": (DDPStrategy, _BUCKET_VIEWS, True, False),
-    "ddp, views, fused and ZeRO": (DDPStrategy, _BUCKET_VIEWS, True, True),
-    ALONE: (None, {}, False, False),
+    ALONE: (None, {}, True, False),
 }
 _LAUNCHES = 3
 _TURN_STEPS = 4  # the first finds the caches cold, and is not timed
@@ -85,7 +85,7 @@ class Timed(LightningModule):
 def run(workload: str, ranks: int, turns: int) -> dict[str, Any]:
     groups = [[*CONTENDERS]] * _LAUNCHES
     if workload == "gpt2":  # its steps are long, and each contender takes over 4 GB
-        main = ["fusedcomm", "fusedcomm, sharded", "ddp", ALONE]
+        main = ["fusedcomm", "fusedcomm, shard_gradients", TUNED, ALONE]
         groups = [main, [who for who in CONTENDERS if who not in main]]
     results: dict[str, list[Result]] = {who: [] for who in CONTENDERS}
     for group in groups:

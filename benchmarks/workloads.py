@@ -33,11 +33,18 @@ def cnn() -> Workload:
     return DigitsCNN().layers, torch.rand(16, 1, 8, 8), _mean_square
 
 
+def tiny() -> Workload:
+    """A step of this is nothing but the latency of its calls."""
+    layers = nn.Linear(32, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10)
+    return nn.Sequential(*layers), torch.randn(16, 32), _mean_square
+
+
 def gpt2() -> Workload:
     from examples.gpt2 import LanguageModel, Text
 
     name = "distilbert/distilgpt2"
-    tokens = Text(str(Path(__file__).parents[1] / "LICENSE"), name).train_set[:2][0]
+    pieces = Text(str(Path(__file__).parents[1] / "LICENSE"), name).train_set
+    tokens = torch.cat(pieces)[:128].view(2, 64)
     network = LanguageModel(name).network
     return (
         network,
@@ -64,6 +71,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mlp": partial(mlp, 784, 2048, 2048, 10),
     "transformer": transformer,
     "cnn": cnn,
+    "tiny": tiny,
     "gpt2": gpt2,
     # How the overhead grows: ten times the parameters, and ten times the tensors.
     "base": partial(mlp, *[256] * 11),

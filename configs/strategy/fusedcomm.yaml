@@ -6,3 +6,4 @@ defaults:
 
 strategy:
   exact_eval: true
+  loss_weight_key: ${oc.select:loss_weight_key,null}  # a model may name one
