@@ -124,6 +124,7 @@ def test_buffers_follow_ddp_on_every_rank(broadcast, accumulation):
     def run(kind):
         def body(rank):
             model, loader = Normed(), DataLoader(samples(24), 3)
+            model.b[0].running_mean += rank
             strategy = kind(broadcast_buffers=broadcast)
             trainer = make_trainer(2, strategy, accumulate_grad_batches=accumulation)
             trainer.fit(model, loader, loader)

@@ -11,7 +11,6 @@ from typing import Any
 
 # These arguments only tell DDP how to go faster or what to put up with. The reducer needs none.
 _HINTS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "batched_grad_copy")
-_DDP_NAMES = {"bucket_cap_mb": "fusion_threshold_mb", "forward_sync_buffers": "broadcast_buffers"}
 
 # DDP's other arguments, with the value that asks for nothing, and why no other is possible.
 _REFUSED: dict[str, tuple[Any, str]] = {
@@ -135,6 +134,7 @@ class Options:
     keep_global_batch: bool = _option(True, _flag)
     exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)
+    forward_sync_buffers: bool | None = _option(None, _flag)
     timeline: str | None = _option(None, _path)
     log_timing: bool = _option(False, _flag)
     start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))
@@ -147,6 +147,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.shard_gradients:
             object.__setattr__(self, "shard_optimizer", True)
+        if self.forward_sync_buffers is not None:
+            object.__setattr__(self, "broadcast_buffers", self.forward_sync_buffers)
         asked = {name for name, value in vars(self).items() if value} | {f"op={self.op!r}"}
         for name, rivals, reason in _CONFLICTS:
             for rival in rivals:
@@ -159,7 +161,7 @@ class Options:
         readers = {option.name: option.metadata["read"] for option in fields(cls)}
         values: dict[str, Any] = {}
         for name, value in given.items():
-            option = _DDP_NAMES.get(name, name)
+            option = "fusion_threshold_mb" if name == "bucket_cap_mb" else name
             if name in _REFUSED:
                 harmless, reason = _REFUSED[name]
                 if value is not None and _word(value) != _word(harmless):
@@ -178,11 +180,11 @@ class Options:
                     raise ValueError(
                         f"fusedcomm's option {name!r} must be {error}, not {value!r}."
                     ) from None
-        for theirs, ours in _DDP_NAMES.items():
-            if theirs in values:
-                # A config lists every option, so ours at its default is no contradiction.
-                default = getattr(cls, ours)
-                if values.get(ours, default) not in (default, values[theirs]):
-                    raise ValueError(f"{theirs} is DDP's name for {ours}. Pass only one.")
-                values[ours] = values[theirs]
+        if (cap := values.get("bucket_cap_mb")) is not None:
+            # A config lists every option, so ours at its default is no contradiction.
+            if values.get("fusion_threshold_mb", cap) not in (cap, cls.fusion_threshold_mb):
+                raise ValueError(
+                    "bucket_cap_mb is DDP's name for fusion_threshold_mb. Pass only one."
+                )
+            values["fusion_threshold_mb"] = cap
         return cls(**{name: value for name, value in values.items() if name in readers})

@@ -1,6 +1,7 @@
 """Gradients packed side by side, so that one collective reduces many."""
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 
@@ -17,14 +18,18 @@ Scale = float | Tensor  # a tensor where the number is known only on a device
 
 
 def plan_buckets(
-    parameters: Sequence[Tensor], members: Iterable[int], threshold_mb: float
+    parameters: Sequence[Tensor],
+    members: Iterable[int],
+    threshold_mb: float,
+    first_mb: float = math.inf,
 ) -> list[list[int]]:
     """Groups parameter indices into buckets, in the order in which to reduce them.
 
     Backward usually reaches the last parameters first. The plan depends on the model alone, and
-    never on the order that a run observed, so every run and every rank makes the same one.
+    never on the order that a run observed, so every run and every rank makes the same one. A bucket
+    holds at most `first_mb` or all those before it together, whichever is more.
     """
-    limit = threshold_mb * 2**20
+    limit, planned = 0.0, 0
     plan: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
     for index in sorted(members, reverse=True):
@@ -32,8 +37,9 @@ def plan_buckets(
         kind = parameter.device, parameter.dtype
         bucket, size = filling.get(kind, ([], 0))
         if not bucket or size + parameter.nbytes > limit:
-            bucket, size = [], 0
+            bucket, size, limit = [], 0, min(threshold_mb * 2**20, max(first_mb * 2**20, planned))
             plan.append(bucket)
+        planned += parameter.nbytes
         bucket.append(index)
         filling[kind] = bucket, size + parameter.nbytes
     return sorted(plan, key=min, reverse=True)

@@ -54,12 +54,15 @@ class DataParallel:
             route = ScatterRoute if options.shard_gradients else Route
             self.reducer = Reducer(route(comm, comm.new_channel(), options))
         self.follow_module()
-        self._buffers.broadcast(comm)
-        self._buffers_stale = False
+        if options.broadcast_buffers or options.forward_sync_buffers is not None:
+            self._buffers.broadcast()
+        self._buffers_stale = True
 
     def follow_module(self) -> None:
         """Takes in parameters that were added, replaced, cast or moved since the last call."""
-        self._buffers = Buffers(self.module)
+        self._buffers = Buffers(self.comm, self.module)
+        if self.reducer is not None and self.options.broadcast_buffers:
+            self.reducer.riders = [self._buffers]
         named = in_rank_zeros_order(self.comm, replicated_parameters(self.module))
         forms: dict[Tensor, object] = {p: (p.dtype, p.device, p.shape) for p in named.values()}
         marks = bytearray([*(self._forms.get(p) != form for p, form in forms.items()), 0])
@@ -80,9 +83,9 @@ class DataParallel:
             self._kinds += adopt(self.comm, optimizer, self.options, self.index_of, sparse)
 
     def before_forward(self, reduces: bool) -> None:
-        """As in DDP, rank 0's buffers win at the first forward pass after one that reduced."""
+        """As in DDP, rank 0's buffers win at the first forward pass, and after one that reduced."""
         if self._buffers_stale and self.options.broadcast_buffers:
-            self._buffers.broadcast(self.comm)
+            self._buffers.refresh()
         self._buffers_stale = reduces
         if self.reducer is not None:
             self.reducer.route.order.skip()

@@ -5,13 +5,15 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from fusedcomm._torch_private import ignored_by_ddp, own_buffers
+from fusedcomm._torch_private import ignored_by_ddp, own_buffers, times_written
 from fusedcomm.comm import CommError, Communicator, name_ranks
-from fusedcomm.comm.gather import allgather_rows
+from fusedcomm.comm.gather import allgather_rows, as_tensor
 from fusedcomm.comm.memory import HOST
 from fusedcomm.training.state import broadcast_object
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+_MOST_RIDING_BYTES = 2**16  # every rank sends as much, so beyond this a broadcast is quicker
 
 
 def replicated_parameters(module: nn.Module) -> dict[str, Tensor]:
@@ -77,12 +79,17 @@ def _checksum(tensor: Tensor) -> Tensor:
 
 
 class Buffers:
-    """A module's replicated buffers. They are looked up on each use, since modules replace them."""
+    """A module's replicated buffers. They are looked up on each use, since modules replace them.
 
-    def __init__(self, module: nn.Module) -> None:
+    Between hosts a broadcast costs a trip. If all are the statistics of batch norms in training,
+    which no forward pass reads, rank 0's ride with the reducer's flags instead, a little earlier.
+    """
+
+    def __init__(self, comm: Communicator, module: nn.Module) -> None:
+        self._comm = comm
         ignored = ignored_by_ddp(module)
         places = {
-            f"{prefix}.{name}".lstrip("."): (own_buffers(layer), name)
+            f"{prefix}.{name}".lstrip("."): (layer, name)
             for prefix, layer in module.named_modules()
             for name in own_buffers(layer)
         }
@@ -90,11 +97,46 @@ class Buffers:
         names = sorted(places.keys() - ignored)
         self._places = [places[name] for name in names]
         self._label = f"the module's buffers, with names {zlib.crc32(repr(names).encode()):08x}"
+        self._rides = (
+            comm.spans_hosts
+            and all(type(layer) in _BATCH_NORMS for layer, _ in self._places)
+            and all(tensor.device == HOST for tensor in self._tensors())
+            and 0 < sum(tensor.nbytes for tensor in self._tensors()) <= _MOST_RIDING_BYTES
+        )
+        self._arrived: tuple[bytearray, list[int]] | None = None  # with the buffers' versions
 
-    def tensors(self) -> list[Tensor]:
-        found = (table.get(name) for table, name in self._places)
+    def broadcast(self) -> None:
+        self._arrived = None
+        if self._places:
+            self._comm.broadcast(self._tensors(), 0, self._label)
+
+    def refresh(self) -> None:
+        """Like `broadcast`, before a forward pass, but in training it may need no call."""
+        arrived, self._arrived = self._arrived, None
+        if arrived is None or not torch.is_grad_enabled():
+            return self.broadcast()
+        (values, versions), tensors = arrived, self._tensors()
+        if self._comm.rank != 0 and versions == [*map(times_written, tensors)]:
+            parts = as_tensor(values).split([tensor.nbytes for tensor in tensors])
+            for tensor, part in zip(tensors, parts, strict=True):
+                _bytes_of(tensor.data).copy_(part)
+        return None
+
+    def message(self) -> bytes:
+        if not self._rides:
+            return b""
+        are_read = not all(layer.training for layer, _ in self._places)
+        values = torch.cat([_bytes_of(tensor) for tensor in self._tensors()])
+        return bytes([are_read]) + (values * (self._comm.rank == 0)).numpy().tobytes()
+
+    def hear(self, merged: bytearray) -> None:
+        usable = self._rides and not merged[0]
+        self._arrived = (merged[1:], [*map(times_written, self._tensors())]) if usable else None
+
+    def _tensors(self) -> list[Tensor]:
+        found = (own_buffers(layer).get(name) for layer, name in self._places)
         return [buffer for buffer in found if buffer is not None and not buffer.is_sparse]
 
-    def broadcast(self, comm: Communicator) -> None:
-        if self._places:
-            comm.broadcast(self.tensors(), 0, self._label)
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

@@ -1,5 +1,6 @@
 """What becomes of a full bucket, and how the rest of a reduction travels."""
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -11,6 +12,9 @@ from fusedcomm.comm.memory import on_device
 from fusedcomm.comm.sparse import sparse_sum
 from fusedcomm.options import Options
 from fusedcomm.training.buckets import Bucket, Scale, plan_buckets
+
+# A network is slower than backward, so all that counts is that it starts early and stays busy.
+_FIRST_WIRE_MB = 1.0
 
 
 class Route:
@@ -33,7 +37,8 @@ class Route:
 
     def plan(self, parameters: Sequence[Tensor], members: list[int]) -> list[list[int]]:
         """Groups these indices into buckets, in their order of starting."""
-        return plan_buckets(parameters, members, self.options.fusion_threshold_mb)
+        first = _FIRST_WIRE_MB if self.comm.spans_hosts else math.inf
+        return plan_buckets(parameters, members, self.options.fusion_threshold_mb, first)
 
     def new_bucket(self, parameters: Sequence[Tensor]) -> Bucket:
         bucket = Bucket(parameters, self.options.compression)
