@@ -29,6 +29,7 @@ class Traced(Net):
     def __init__(self):
         super().__init__()
         self.events, self.rates = [], []
+        self.register_buffer("epochs_started", torch.zeros(()))
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
@@ -44,7 +45,7 @@ class Traced(Net):
         self.log("val", self.loss(batch), sync_dist=True)
 
     def on_train_epoch_start(self):
-        self.events.append(("epoch start", self.current_epoch, self.global_step))
+        self.epochs_started += 1
 
     def on_validation_start(self):
         self.events.append(("validation", self.current_epoch, self.global_step))

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fusedcomm.lightning.resume.files import write_durably
+from fusedcomm.lightning.resume.durable import write_durably
 from tests.models import (
     Net,
     assert_replicas_match,
@@ -115,7 +115,7 @@ def test_stock_lightning_resumes_the_file_without_fusedcomm(saved):
 def test_the_file_is_a_stock_checkpoint_and_one_versioned_key(saved, tmp_path):
     fit(2, strategy="ddp", max_steps=4, **keeping(tmp_path, every_n_train_steps=4, save_last=True))
     ours, stock = (torch.load(f / "last.ckpt", weights_only=True) for f in (saved[0], tmp_path))
-    assert set(ours) - set(stock) == {"fusedcomm"} and ours["fusedcomm"]["version"] == 1
+    assert set(ours) - set(stock) == {"fusedcomm"} and ours["fusedcomm"]["version"] == 2
     assert ours["loops"] == stock["loops"]
 
 
@@ -160,7 +160,7 @@ def changed(**entries):
         (lambda source, path: path.write_bytes(source.read_bytes()[:5000]), "cut short"),
         (lambda source, path: path.write_bytes(b""), "cut short"),
         (lambda source, path: torch.save([1], path), "not a Lightning checkpoint"),
-        (changed(fusedcomm={"version": 2}), "format version is 2"),
+        (changed(fusedcomm={"version": 3}), "format version is 3"),
         (changed(state_dict=nn.Linear(2, 2).state_dict()), "does not fit this model"),
         (changed(extra=Unsafe()), "Weights only load failed"),
     ],

@@ -212,6 +212,7 @@ class Paired(Traced):
     "changes",
     [
         {"loader": batched},
+        {"loader": lambda job: DataLoader(Stream(), 2), "model": FixedCycle},
         {"loader": lambda job: StatefulDataLoader(Stream(), 2), "model": FixedCycle},
         {"loader": lambda job: [shuffled(job), DataLoader(samples(11), 2)], "model": Paired},
         {"trainer": {"use_distributed_sampler": False}, "seed": None},
@@ -224,7 +225,7 @@ def test_loaders_that_cannot_be_dealt_continue_on_the_same_world_size(tmp_path, 
 @pytest.mark.parametrize(
     ("loader", "size", "message"),
     [
-        (lambda job: DataLoader(Stream(), 2), 2, "starts from its beginning"),
+        (lambda job: DataLoader(Stream(), 2), 3, "starts from its beginning"),
         (batched, 3, "cannot be dealt anew"),
     ],
 )

@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from fusedcomm.api.timeline import stop_timeline as stop_timeline
     from fusedcomm.api.training import DistributedOptimizer as DistributedOptimizer
     from fusedcomm.api.training import SyncBatchNorm as SyncBatchNorm
-    from fusedcomm.lightning.strategy import FusedCommStrategy as FusedCommStrategy
+    from fusedcomm.lightning.unified import FusedCommStrategy as FusedCommStrategy
     from fusedcomm.ops.compression import Compression as Compression
     from fusedcomm.ops.reductions import Adasum as Adasum
     from fusedcomm.ops.reductions import Average as Average
@@ -124,7 +124,7 @@ _PUBLIC = {
     "api.state": ["broadcast_object", "broadcast_optimizer_state", "broadcast_parameters"],
     "api.timeline": ["start_timeline", "stop_timeline"],
     "api.training": ["DistributedOptimizer", "SyncBatchNorm"],
-    "lightning.strategy": ["FusedCommStrategy"],
+    "lightning.unified": ["FusedCommStrategy"],
     "ops.compression": ["Compression"],
     "ops.reductions": ["Adasum", "Average", "Max", "Min", "Product", "ReduceOp", "Sum"],
 }

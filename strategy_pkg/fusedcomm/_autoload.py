@@ -7,7 +7,9 @@ the import hook. What is registered are factories, which load fusedcomm when fir
 
 import importlib
 import importlib.util
+import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,18 +18,31 @@ from types import ModuleType
 from typing import Any
 
 _STRATEGY_MODULES = {
-    "lightning.pytorch.strategies": "fusedcomm.lightning.strategy",
+    "lightning.pytorch.strategies": "fusedcomm.lightning.unified",
     "pytorch_lightning.strategies": "fusedcomm.lightning.standalone",
     "lightning.fabric.strategies": "fusedcomm.lightning.fabric",
 }
 
 # Each strategy name, with the arguments that it stands for.
 _strategies: dict[str, dict[str, Any]] = {
-    "fusedcomm": {},
     "fusedcomm_adasum": {"op": "adasum"},
-    "fusedcomm_spawn": {"start_method": "spawn"},
-    "fusedcomm_notebook": {"start_method": "fork"},
+    **{
+        f"fusedcomm{variant}{hint}": arguments
+        for variant, arguments in {
+            "": {},
+            "_spawn": {"start_method": "spawn"},
+            "_fork": {"start_method": "fork"},
+            "_notebook": {"start_method": "fork"},
+        }.items()
+        for hint in ("", "_find_unused_parameters_true", "_find_unused_parameters_false")
+    },
 }
+# Some libraries look for "ddp" in the name, to learn whether to shard their data.
+_strategies |= {f"ddp_{name}": arguments for name, arguments in _strategies.items()}
+
+# The id of the rank that has started this one, if Lightning's own launcher did.
+LAUNCHER_VARIABLE = "FUSEDCOMM_LAUNCHER_PID"
+joined = threading.Event()
 
 
 def _load_and_call(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +118,19 @@ def _hook_loaded_modules() -> None:
             _run_hook(sys.modules[name])
 
 
+def _end_with_launcher(launcher: int) -> None:
+    """Until there is a group, nothing else would tell a rank that it is waiting for a dead one."""
+    while os.getppid() == launcher:
+        if joined.wait(0.2):
+            return
+    rank = os.environ.get("LOCAL_RANK")
+    os.write(2, f"fusedcomm: local rank {rank} ends, as the rank that started it died.\n".encode())
+    os._exit(1)
+
+
 def install() -> None:
+    if (launcher := os.environ.pop(LAUNCHER_VARIABLE, "")).isdecimal():
+        threading.Thread(target=_end_with_launcher, args=[int(launcher)], daemon=True).start()
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
         _hook_loaded_modules()

@@ -4,8 +4,9 @@ Two more are too entwined with their subjects to stand here: `testing/worlds.py`
 a GradScaler looks for in `training/optimizer.py`.
 """
 
+import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -188,3 +189,28 @@ class PythonProcessGroup(dist.ProcessGroup):
 
 def raw_cuda_stream_reader(device_index: int) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, device_index)
+
+
+def running_workers(loader: Any) -> bool:
+    """Whether the next `iter` of a DataLoader goes on with its persistent workers."""
+    return bool(loader.persistent_workers and loader.num_workers and loader._iterator is not None)
+
+
+def iterate_with(loader: Any, sampler: Any, attributes: dict[str, Any]) -> Iterator[Any]:
+    """`iter(loader)` as if it had these attributes, of which `sampler` yields its keys."""
+    if running_workers(loader):
+        loader._iterator._index_sampler = sampler
+    own = {name: vars(loader)[name] for name in attributes}
+    vars(loader).update(attributes)
+    try:
+        batches: Iterator[Any] = iter(loader)
+        return batches
+    finally:
+        vars(loader).update(own)
+
+
+def copy_loader(loader: Any, attributes: dict[str, Any]) -> Any:
+    """A DataLoader with other attributes, and none of the original's workers."""
+    copied = copy.copy(loader)
+    vars(copied).update(attributes, _iterator=None)
+    return copied

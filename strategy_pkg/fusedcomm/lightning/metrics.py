@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedcomm.comm import Communicator, Op
+from fusedcomm.comm import CommError, Communicator, Op
+from fusedcomm.comm.gather import allgather_object
+from fusedcomm.comm.memory import HOST
 
 _OPS: dict[str, Op] = {
     "mean": "average",
@@ -25,34 +27,73 @@ def label(name: str) -> str:
 class MetricSync:
     def __init__(self) -> None:
         self.name: str | None = None  # of the value being logged
-        self._local = False
+        self.local = False
 
     @contextmanager
     def kept_local(self, local: bool = True) -> Iterator[None]:
         """For code that only some ranks run: what it logs is not reduced."""
-        previous, self._local = self._local, local
+        previous, self.local = self.local, local
         try:
             yield
         finally:
-            self._local = previous
+            self.local = previous
 
     def reduce(self, comm: Communicator, tensor: Tensor, op: Any) -> Tensor | None:
         """Returns None for a reduction that is not a logged value's."""
         if self.name is None or op not in _OPS:
             return None
-        if not self._local:
+        if not self.local:
             comm.allreduce([tensor], _OPS[op], label(self.name))
         return tensor
 
 
-def reduce_epoch_value(
-    comm: Communicator, name: str, op: str, value: Tensor, count: Tensor | None
-) -> Tensor:
-    """A mean is reduced as its sum and its count, which is right for unequal counts too."""
-    if count is None:
-        total = value.clone()
-        comm.allreduce([total], _OPS[op], label(name))
-        return total
-    total, samples = value.to(torch.float64, copy=True), count.to(torch.float64, copy=True)
-    comm.allreduce([total, samples], "sum", label(name))
-    return (total / samples).to(value.dtype)
+Totals = tuple[float, float]  # a value so far, and for a mean its count
+
+
+def combine(op: str, ranks: list[Totals]) -> float:
+    """A mean comes from sums and counts, which is right for unequal counts too."""
+    values, counts = torch.tensor(ranks, dtype=torch.float64, device=HOST).unbind(1)
+    if _OPS[op] == "average":
+        return float(values.sum() / counts.sum())
+    return float(getattr(values, op)())
+
+
+class EpochValues:
+    """Brings together the values that the ranks have logged for an epoch.
+
+    Reading a metric must never communicate, since one rank may do it alone. So the ranks tell each
+    other whenever all are known to come by: when they log outside a batch, and at an epoch's end.
+    A value is known once every rank has told its part, in whatever order.
+    """
+
+    def __init__(self) -> None:
+        self._heard: dict[str, dict[int, Totals | None]] = {}
+
+    def exchange(
+        self, comm: Communicator, mine: dict[str, Totals | None], last: bool
+    ) -> Iterator[tuple[str, list[Any]]]:
+        """A collective. Yields each key whose parts are complete, in one order on all ranks.
+
+        A rank that comes for the `last` time stays until all others have.
+        """
+        while True:
+            try:
+                everyone = allgather_object(comm, (mine, last), "values logged with sync_dist=True")
+            except CommError as error:
+                if hasattr(error, "add_note") and mine:
+                    error.add_note(f"This rank was to reduce {', '.join(sorted(mine))}.")
+                raise
+            for rank, (theirs, _) in enumerate(everyone):
+                for key, totals in theirs.items():
+                    self._heard.setdefault(key, {})[rank] = totals
+            for key in sorted({key for theirs, _ in everyone for key in theirs}):
+                if len(self._heard[key]) == comm.size:
+                    yield key, [self._heard[key][rank] for rank in range(comm.size)]
+            if not last or all(final for _, final in everyone):
+                return
+            mine = {}
+
+    def close(self, size: int) -> list[str]:
+        """Forgets all values. Returns the keys that only some ranks have logged."""
+        heard, self._heard = self._heard, {}
+        return sorted(key for key, parts in heard.items() if len(parts) < size)

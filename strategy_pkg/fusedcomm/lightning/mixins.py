@@ -1,28 +1,41 @@
 """Changes the behaviour of one object, and of no other of its class."""
 
-import importlib
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
+
+
+class Mixin:
+    """A copy or a pickle of an extended object is an object of its original class."""
+
+    extended_from: ClassVar[type]
+    own_attributes: ClassVar[tuple[str, ...]] = ()  # which copies go without
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduced: Any = super().__reduce_ex__(max(protocol, 2))
+        _, _, state, *items = reduced
+        state = {name: value for name, value in state.items() if name not in self.own_attributes}
+        return _blank, (self.extended_from,), state, *items
+
+
+def extend(target: Any, mixin: Any) -> None:
+    if not isinstance(target, mixin):
+        target.__class__ = _subclass(target.__class__, mixin)
 
 
 @cache
-def _subclass(base: Any, mixin: Any) -> type:
+def _subclass(base: Any, mixin: Any) -> Any:
+    # An object can change only to a class whose first base has its memory layout. So the original
+    # class is the first base, and the mixin is moved ahead of it in the order of lookup.
+    class MixinFirst(type(base)):  # type: ignore[misc]
+        def mro(cls) -> Any:
+            if mixin not in cls.__bases__:
+                return super().mro()
+            return [cls, *mixin.__mro__[:-1], *base.__mro__]
+
     # The name stays, because profilers and checkpoints record it.
-    return type(
-        base.__name__, (mixin, base), {"_extended_from": base, "__module__": base.__module__}
-    )
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return MixinFirst(base.__name__, (base, mixin), {"extended_from": base, **names})
 
 
-def extend(target: Any, mixin: type) -> None:
-    restore(target)
-    target.__class__ = _subclass(target.__class__, mixin)
-
-
-def restore(target: Any) -> None:
-    target.__class__ = vars(type(target)).get("_extended_from", type(target))
-
-
-def lightning_module_of(trainer: Any, name: str) -> Any:
-    """A module of whichever of Lightning's two packages the trainer comes from."""
-    package = type(trainer.fit_loop).__module__.partition(".loops")[0]
-    return importlib.import_module(f"{package}.{name}")
+def _blank(kind: Any) -> Any:
+    return kind.__new__(kind)

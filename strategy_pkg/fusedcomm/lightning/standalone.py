@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fusedcomm.lightning.wiring import TrainerWiring
+from fusedcomm.lightning.strategy import Strategy
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy
@@ -10,5 +10,5 @@ else:
     from pytorch_lightning.strategies import DDPStrategy
 
 
-class FusedCommStrategy(TrainerWiring, DDPStrategy):
+class FusedCommStrategy(Strategy, DDPStrategy):
     """Data-parallel training on fusedcomm's collectives. docs/options.md describes the options."""

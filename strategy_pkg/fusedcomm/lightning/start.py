@@ -3,6 +3,7 @@
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_info
 
+from fusedcomm._autoload import joined
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm import Communicator
 from fusedcomm.options import Options
@@ -10,6 +11,7 @@ from fusedcomm.options import Options
 
 def join_world(options: Options, world_size: int, device: torch.device) -> Communicator:
     comm = world_communicator(options.timeout.total_seconds())
+    joined.set()
     if comm.size != world_size:
         raise RuntimeError(
             f"This run asks for {world_size} ranks, but rank {comm.rank} already belongs to a "

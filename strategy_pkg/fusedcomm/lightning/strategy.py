@@ -1,9 +1,255 @@
-"""The strategy of `lightning.pytorch`."""
+"""The Trainer's strategy. It connects Lightning's hooks to our parts, and decides nothing.
 
-from lightning.pytorch.strategies import DDPStrategy
+Lightning comes as two packages, each with its own DDPStrategy. `unified.py` and `standalone.py`
+put the class below on top of each, so that neither package imports the other.
+"""
 
-from fusedcomm.lightning.wiring import TrainerWiring
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from fusedcomm.backend.world import world_communicator
+from fusedcomm.comm import Communicator
+from fusedcomm.lightning.arguments import sort_arguments
+from fusedcomm.lightning.metrics import MetricSync
+from fusedcomm.lightning.private.install import Launching, extend_trainer
+from fusedcomm.lightning.private.progress import TrainerLoops
+from fusedcomm.lightning.resume import files
+from fusedcomm.lightning.resume.recording import add_record
+from fusedcomm.lightning.resume.run import Run, StepWatch
+from fusedcomm.lightning.start import join_world
+from fusedcomm.lightning.steps import Steps
+from fusedcomm.lightning.timing import Timing
+from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.sharding import ShardedStep
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy
+else:
+    DDPStrategy = object
 
 
-class FusedCommStrategy(TrainerWiring, DDPStrategy):
-    """Data-parallel training on fusedcomm's collectives. docs/options.md describes the options."""
+class Strategy(Launching, DDPStrategy):
+    def __init__(
+        self,
+        *,
+        op: str | None = None,
+        fusion_threshold_mb: float | None = None,
+        compression: str | None = None,
+        timeout: float | timedelta | None = None,
+        shard_optimizer: bool | None = None,
+        shard_gradients: bool | None = None,
+        fuse_optimizer: bool | None = None,
+        loss_weight_key: str | None = None,
+        keep_global_batch: bool | None = None,
+        exact_eval: bool | None = None,
+        broadcast_buffers: bool | None = None,
+        forward_sync_buffers: bool | None = None,
+        timeline: str | None = None,
+        log_timing: bool | None = None,
+        start_method: str | None = None,
+        process_group_backend: str | None = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_state: Any = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
+        model_averaging_period: int | None = None,
+        # DDP's own, which LightningCLI accepts only if they are named here.
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool | None = None,
+        gradient_as_bucket_view: bool | None = None,
+        static_graph: bool | None = None,
+        batched_grad_copy: bool | None = None,
+        **ddp_arguments: Any,
+    ) -> None:
+        given = {
+            k: v for k, v in locals().items() if k not in ("self", "ddp_arguments", "__class__")
+        }
+        ddp_arguments.pop("_target_", None)  # of Hydra's node, passed on as a whole
+        self.options, base = sort_arguments(given | ddp_arguments)
+        super().__init__(**base)
+        self.metric_sync = MetricSync()
+        # These three exist during fit. The run outlasts it, for a checkpoint saved afterwards.
+        self.parallel: DataParallel | None = None
+        self.steps: Steps | None = None
+        self.timing: Timing | None = None
+        self.run: Run | None = None
+        self._watches: list[StepWatch] = []
+        self._common_path: str | None = None
+
+    @property
+    def comm(self) -> Communicator:
+        return world_communicator()
+
+    @property
+    def trainer(self) -> "Trainer":
+        assert self.lightning_module is not None
+        trainer: Trainer = self.lightning_module.trainer
+        return trainer
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        comm = join_world(self.options, self.world_size, self.root_device)
+        if (trainer := self.attached_trainer()) is not None:
+            extend_trainer(trainer)
+            if trainer.state.fn == "fit":
+                self.run = Run(trainer, comm, self.options, TrainerLoops(trainer))
+
+    @override
+    def configure_ddp(self) -> None:
+        assert self.lightning_module is not None
+        self.parallel = DataParallel(self.comm, self.lightning_module, self.options)
+        scaled = getattr(self.precision_plugin, "scaler", None) is not None
+        self.steps = Steps(self.parallel, self.lightning_module.automatic_optimization, scaled)
+        self.timing = Timing(self.comm, self.options)
+        # There is no wrapper, but programs call `trainer.model.no_sync()`.
+        if not hasattr(self.lightning_module, "no_sync"):
+            vars(self.lightning_module)["no_sync"] = partial(_no_sync, self.lightning_module)
+
+    @override
+    def setup_optimizers(self, trainer: "Trainer") -> None:
+        super().setup_optimizers(trainer)
+        if self.parallel is None or self.run is None:
+            return
+        for optimizer in self.optimizers if self.run.guarded else ():
+            if isinstance(optimizer, Optimizer) and not StepWatch.of(optimizer):
+                self._watches.append(StepWatch(self.run))
+                self._watches[-1].attach(optimizer)
+        self.parallel.adopt(self.optimizers)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = partial(super().training_step, *args, **kwargs)
+        if self.steps is None or self.run is None:
+            return step()
+        self.run.position.batch_computes()
+        return self.steps.forward(step, self.optimizers, self.root_device)
+
+    @override
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        backward = super().backward
+        if self.steps is None or not self.trainer.training:
+            return backward(closure_loss, *args, **kwargs)
+        return self.steps.backward(closure_loss, lambda loss: backward(loss, *args, **kwargs))
+
+    @override
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext() if self.steps is None else self.steps.without_sync()
+
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.steps is None or self.run is None:
+            return super().optimizer_step(optimizer, closure, *args, **kwargs)
+        closure = partial(self.steps.reduced_closure, optimizer, closure)
+        with self.steps.stepping(optimizer):
+            output = super().optimizer_step(optimizer, closure, *args, **kwargs)
+        self.run.optimizer_stepped(optimizer)
+        return output
+
+    @override
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        if self.parallel is not None:
+            self.parallel.before_forward(reduces=False)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if isinstance(tensor, Tensor) and group is None and dist.is_initialized():
+            reduced = self.metric_sync.reduce(self.comm, tensor, reduce_op)
+            if reduced is not None:
+                return reduced
+        return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        sharded = ShardedStep.of(getattr(optimizer, "optimizer", optimizer))
+        return super().optimizer_state(optimizer) if sharded is None else sharded.full_state_dict()
+
+    @contextmanager
+    def together(self, path: Any) -> Iterator[None]:
+        """Says that all ranks are about to save or load this path.
+
+        Otherwise `save_checkpoint` and `load_checkpoint` do not communicate, as under DDP.
+        """
+        previous, self._common_path = (
+            self._common_path,
+            str(path) if dist.is_initialized() else None,
+        )
+        try:
+            yield
+        finally:
+            self._common_path = previous
+
+    def add_record(self, checkpoint: dict[str, Any], together: bool) -> None:
+        """Unless it is about to be added by all ranks together."""
+        run = self.run
+        wanted = run and run.module is self.lightning_module and "optimizer_states" in checkpoint
+        if run and wanted and dist.is_initialized() and (together or self._common_path is None):
+            add_record(run, checkpoint, together)
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        write = partial(files.write, self.checkpoint_io, checkpoint, filepath, storage_options)
+        if str(filepath) == self._common_path:
+            self.add_record(checkpoint, together=True)
+            files.on_rank_zero(self.comm, write, f"save the checkpoint {filepath}")
+        elif self.is_global_zero:
+            write()
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        read = partial(super().load_checkpoint, checkpoint_path, weights_only)
+        if str(checkpoint_path) == self._common_path:
+            return files.load(self.comm, self.checkpoint_io, read, checkpoint_path)
+        return files.load_alone(self.global_rank, self.checkpoint_io, read, checkpoint_path)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        trainer = self.attached_trainer()
+        with files.blaming(trainer and trainer.ckpt_path, "does not fit this model"):
+            super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        trainer = self.attached_trainer()
+        with files.blaming(trainer and trainer.ckpt_path, "does not fit this model's optimizers"):
+            super().load_optimizer_state_dict(checkpoint)
+
+    @override
+    def teardown(self) -> None:
+        for part in *self._watches, self.parallel, self.timing:
+            if part is not None:
+                part.close()
+        self.parallel = self.steps = self.timing = None
+        self._watches = []
+        own = getattr(self.lightning_module, "__dict__", {})
+        if getattr(own.get("no_sync"), "func", None) is _no_sync:
+            del own["no_sync"]
+        super().teardown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        live = dict.fromkeys(["parallel", "steps", "timing", "run", "_common_path"])
+        return super().__getstate__() | live | {"_watches": []}
+
+
+def _no_sync(module: Any) -> Any:
+    return module.trainer.strategy.block_backward_sync()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "FusedCommStrategy":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("fusedcomm.lightning.unified").FusedCommStrategy

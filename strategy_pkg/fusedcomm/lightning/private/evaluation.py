@@ -2,7 +2,10 @@
 
 from typing import Any
 
-Base: Any = object
+from typing_extensions import override
+
+from fusedcomm.lightning.private.names import Base
+from fusedcomm.lightning.resume.metric_states import even_out_lists, find_metrics
 
 _END = "the last batch has run; with exact_eval, ranks may run unequal numbers of batches"
 
@@ -10,38 +13,40 @@ _END = "the last batch has run; with exact_eval, ranks may run unequal numbers o
 class EvaluationLoop(Base):
     """With exact_eval, metrics are reduced only once every rank has run all of its batches."""
 
+    @override
     def run(self) -> Any:
         outputs = super().run()
         self.trainer.strategy.comm.barrier("the end of evaluation")  # as at the end of training
         return outputs
 
+    @override
     def on_run_start(self) -> None:
-        self._loaders_seen: set[int | None] = set()
+        self.loaders_seen: set[int | None] = set()
         super().on_run_start()
 
+    @override
     def _evaluation_step(self, batch: Any, batch_idx: int, loader: int, *args: Any) -> None:
-        self._loaders_seen.add(loader if self._indexed else None)
+        self.loaders_seen.add(loader if self.indexed else None)
         super()._evaluation_step(batch, batch_idx, loader, *args)
 
+    @override
     def _store_dataloader_outputs(self) -> None:
         if not self.trainer.strategy.options.exact_eval:
             super()._store_dataloader_outputs()
 
+    @override
     def on_run_end(self) -> Any:
         if self.trainer.strategy.options.exact_eval:
-            loaders: list[int | None] = [*range(self.num_dataloaders)] if self._indexed else [None]
-            self._results.fill_in(set(loaders) - self._loaders_seen, _END)
+            loaders: list[int | None] = [*range(self.num_dataloaders)] if self.indexed else [None]
+            self._results.fill_in(set(loaders) - self.loaders_seen, _END)
+            metrics = find_metrics(self.trainer.lightning_module, self.trainer.callbacks)
+            even_out_lists(self.trainer.strategy.comm, metrics, _END)
             self._has_run = not self.trainer.sanity_checking
             for loader in loaders:
                 self._results.dataloader_idx = loader
                 super()._store_dataloader_outputs()
         return super().on_run_end()
 
-    def _on_evaluation_end(self, *args: Any, **kwargs: Any) -> None:
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self.trainer.strategy.run.stage = "validated"
-        super()._on_evaluation_end(*args, **kwargs)
-
     @property
-    def _indexed(self) -> bool:
+    def indexed(self) -> bool:
         return bool(self._is_sequential and self.num_dataloaders > 1)

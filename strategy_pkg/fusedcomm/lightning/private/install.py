@@ -1,60 +1,104 @@
-"""Puts the mixins on a Trainer, and takes them off again."""
+"""Puts the mixins on a Trainer."""
 
-from abc import ABC
+import os
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+import torch.distributed as dist
+from typing_extensions import override
+
+from fusedcomm._autoload import LAUNCHER_VARIABLE
 from fusedcomm.backend.world import world_communicator
-from fusedcomm.lightning.mixins import extend, restore
-from fusedcomm.lightning.private.connectors import Checkpoints, Loaders, Signals
+from fusedcomm.lightning.metrics import EpochValues
+from fusedcomm.lightning.mixins import extend
+from fusedcomm.lightning.private import names
+from fusedcomm.lightning.private.checkpoints import Checkpoints, Saving
+from fusedcomm.lightning.private.data import EvaluationLoaders
+from fusedcomm.lightning.private.epoch_loop import EpochLoop
 from fusedcomm.lightning.private.evaluation import EvaluationLoop
-from fusedcomm.lightning.private.loops import AutomaticOptimization, EpochLoop, FitLoop
-from fusedcomm.lightning.private.results import Results
+from fusedcomm.lightning.private.fit_loop import FitLoop
+from fusedcomm.lightning.private.hooks import Profiler
+from fusedcomm.lightning.private.names import Base
+from fusedcomm.lightning.private.optimization import AutomaticOptimization, Optimization
+from fusedcomm.lightning.private.results import LoggerConnector, Results
+from fusedcomm.lightning.private.signals import Signals
 from fusedcomm.training.sync_batchnorm import convert_sync_batchnorm, revert_sync_batchnorm
+
+_EPOCH_LOOP = "fit_loop.epoch_loop"
+_EVALUATION_LOOPS = f"{_EPOCH_LOOP}.val_loop", "validate_loop", "test_loop"
+# By their paths from the Trainer.
+MIXINS: dict[str, Any] = {
+    "": Saving,
+    "fit_loop": FitLoop,
+    _EPOCH_LOOP: EpochLoop,
+    f"{_EPOCH_LOOP}.automatic_optimization": AutomaticOptimization,
+    f"{_EPOCH_LOOP}.manual_optimization": Optimization,
+    **dict.fromkeys(_EVALUATION_LOOPS, EvaluationLoop),
+    **{f"{loop}._results": Results for loop in (_EPOCH_LOOP, *_EVALUATION_LOOPS)},
+    "_checkpoint_connector": Checkpoints,
+    "_data_connector": EvaluationLoaders,
+    "_logger_connector": LoggerConnector,
+    "_signal_connector": Signals,
+    "profiler": Profiler,
+}
 
 
 def extend_trainer(trainer: Any) -> None:
-    for target, mixin in _targets(trainer):
+    names.check(trainer, MIXINS)
+    for path, mixin in MIXINS.items():
+        target = names.follow(trainer, path)
         extend(target, mixin)
-    for loop in _logging_loops(trainer):
-        loop._results.strategy = trainer.strategy
+        if mixin is Results:
+            target.trainer, target.epoch_values = trainer, EpochValues()
+    trainer.profiler.watched = trainer
     if type(trainer.strategy._layer_sync).__name__ == "TorchSyncBatchNorm":
         trainer.strategy._layer_sync = _SyncBatchNorm()
 
 
-def restore_trainer(strategy: Any) -> None:
-    trainer = strategy.lightning_module and strategy.lightning_module._trainer
-    if trainer is None:
-        return
-    for target, _ in _targets(trainer):
-        restore(target)
-    for loop in _logging_loops(trainer):
-        vars(loop._results).pop("strategy", None)
-    for config in strategy.lr_scheduler_configs:
-        restore(config.scheduler)
+def evaluate_as_ddp_would(trainer: Any) -> None:
+    """Lightning does without inference mode on gloo, and programs have come to rely on that."""
+    if dist.get_default_backend_for_device(trainer.strategy.root_device) == "gloo":
+        for loop in trainer.validate_loop, trainer.test_loop, trainer.predict_loop:
+            loop.inference_mode = False
+
+
+class Launching:
+    """For a strategy. Lightning hands the Trainer to the launcher before it does anything else."""
+
+    lightning_module: Any
+
+    def _configure_launcher(self) -> None:
+        names.check_version(type(self))
+        super()._configure_launcher()  # type: ignore[misc]
+        extend(self.launcher, _Launcher)  # type: ignore[attr-defined]
+
+    def attached_trainer(self) -> Any:
+        return getattr(self.lightning_module, "_trainer", None)
+
+
+class _Launcher(Base):
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (trainer := kwargs.get("trainer")) is not None:
+            names.check(trainer, MIXINS)  # before other ranks are started
+        environment = getattr(self, "cluster_environment", None)
+        if environment is not None and not environment.creates_processes_externally:
+            os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
+        return super().launch(partial(_run_on_rank, trainer, function), *args, **kwargs)
+
+
+def _run_on_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    os.environ.pop(LAUNCHER_VARIABLE, None)
+    if trainer is not None:
+        extend_trainer(trainer)
+        evaluate_as_ddp_would(trainer)
+    return function(*args, **kwargs)
 
 
 def enable_no_backward_sync(fabric_strategy: Any) -> None:
     extend(fabric_strategy._backward_sync_control, _NoBackwardSync)
-
-
-def _logging_loops(trainer: Any) -> list[Any]:
-    epoch_loop = trainer.fit_loop.epoch_loop
-    return [epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
-
-
-def _targets(trainer: Any) -> list[tuple[Any, type]]:
-    epoch_loop, *evaluation_loops = _logging_loops(trainer)
-    return [
-        (trainer.fit_loop, FitLoop),
-        (epoch_loop, EpochLoop),
-        (epoch_loop.automatic_optimization, AutomaticOptimization),
-        *((loop, EvaluationLoop) for loop in evaluation_loops),
-        *((loop._results, Results) for loop in _logging_loops(trainer)),
-        (trainer._checkpoint_connector, Checkpoints),
-        (trainer._data_connector, Loaders),
-        (trainer._signal_connector, Signals),
-    ]
 
 
 class _SyncBatchNorm:
@@ -67,6 +111,6 @@ class _SyncBatchNorm:
         return revert_sync_batchnorm(model)
 
 
-class _NoBackwardSync(ABC):  # noqa: B024 (for the same object layout as Lightning's class)
+class _NoBackwardSync(Base):
     def no_backward_sync(self, module: Any, enabled: bool) -> Any:
         return module.no_sync() if enabled else nullcontext()

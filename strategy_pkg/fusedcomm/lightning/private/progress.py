@@ -1,143 +1,152 @@
 """Reads and sets where the Trainer is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from fusedcomm.lightning.mixins import lightning_module_of
-from fusedcomm.lightning.private.results import Entry, entries
+from fusedcomm.lightning.private import hooks
+from fusedcomm.lightning.private.names import lightning
+from fusedcomm.lightning.private.results import entries
+from fusedcomm.lightning.resume.position import Counters, Point, Stage
 
 
-def batches_done(trainer: Any) -> tuple[int, bool]:
-    """How many batches of this epoch have been trained on, and whether another has begun."""
-    current = trainer.fit_loop.epoch_loop.batch_progress.current
-    return current.processed, current.started > current.processed
+class TrainerLoops:
+    """The answers to `resume.run.Loops`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def counters(self) -> Counters:
+        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
+        batches, configs = loop.batch_progress, trainer.lr_scheduler_configs
+        return Counters(
+            epoch=trainer.current_epoch,
+            batches=batches.current.ready,
+            last_batch=batches.is_last_batch,
+            total_batches=batches.total.ready,
+            global_step=trainer.global_step,
+            logger_step=loop._batches_that_stepped,
+            schedules=tuple(getattr(config.scheduler, "last_epoch", 0) for config in configs),
+        )
+
+    def logged(self) -> dict[str, Any]:
+        """The latest value of each metric, and the training metrics that are accumulating."""
+        trainer, connector = self.trainer, self.trainer._logger_connector
+        at_epoch_end = connector._first_loop_iter is None and trainer.fit_loop.is_running
+        latest = trainer.callback_metrics if at_epoch_end else connector._callback_metrics
+        return {
+            "latest": {k: v for k, v in latest.items() if isinstance(v, torch.Tensor)},
+            "accumulating": entries(trainer.fit_loop.epoch_loop._results),
+        }
+
+    def reset_by_lightning(self, in_epoch: bool) -> set[int]:
+        """The ids of the torchmetrics objects that are reset before the next batch."""
+        loop = self.trainer.fit_loop.epoch_loop
+        training, validation = (
+            {id(each.value) for each in results.values() if not each.is_tensor}
+            for results in (loop._results, loop.val_loop._results)
+        )
+        return validation - training if in_epoch else validation | training
+
+    def validation_workers(self) -> list[bool]:
+        """For each validation loader with persistent workers, whether they are running."""
+        return [loader._iterator is not None for loader in persistent_loaders(self.trainer)]
+
+    def loaded_at(self) -> tuple[int | None, int | None]:
+        loop = self.trainer.fit_loop
+        training = loop._last_train_dl_reload_epoch
+        validation = loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+        return training if training >= 0 else None, validation if validation >= 0 else None
+
+    def owners_of(self, stage: Stage) -> list[tuple[str, Any]]:
+        return hooks.owners_of(self.trainer, hooks.ROUNDS[stage]) if stage in hooks.ROUNDS else []
+
+    def wrapped_sampler(self, sampler: Any) -> Any:
+        """The user's sampler inside Lightning's DistributedSamplerWrapper, or None."""
+        wraps = type(sampler).__name__ == "DistributedSamplerWrapper"
+        return getattr(sampler.dataset, "_sampler", None) if wraps else None
+
+    def takes_iterator(self) -> bool:
+        """Whether training_step fetches its own batches."""
+        has = lightning(self.trainer, "is_param_in_hook_signature")
+        return bool(
+            has(self.trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
+        )
 
 
-def batch_is_ending(trainer: Any) -> bool:
-    current = trainer.fit_loop.epoch_loop.batch_progress.current
-    return bool(current.processed > current.completed)
+def persistent_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    loaders = combined.flattened if combined is not None else []
+    return [loader for loader in loaders if getattr(loader, "persistent_workers", False)]
 
 
 def validation_due(trainer: Any) -> bool:
-    loop = trainer.fit_loop
-    timed = trainer._val_check_time_interval is not None
-    return not timed and bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+    """By the count of batches, and not by the clock or because training stops."""
+    loop, stops, trainer.should_stop = trainer.fit_loop, trainer.should_stop, False
+    try:
+        counted = trainer._val_check_time_interval is None
+        return counted and bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+    finally:
+        trainer.should_stop = stops
 
 
-def stock_position(checkpoint: dict[str, Any]) -> tuple[int, str, int, bool]:
-    """The epoch, stage, batch count and end-of-data flag that Lightning's own counters imply."""
-    loop = checkpoint["loops"]["fit_loop"]
+def raise_if_terminated(trainer: Any) -> None:
+    if trainer.received_sigterm:
+        raise lightning(trainer, "SIGTERMException")
+
+
+def stock_point(loop: dict[str, Any]) -> Point:
+    """What the saved state of Lightning's own fit loop implies."""
     epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
     done, last = batches["current"]["processed"], batches["is_last_batch"]
     if epochs["processed"] > epochs["completed"]:
-        return epochs["processed"] - 1, "epoch_end", done, last
-    if epochs["started"] == epochs["processed"]:
-        return epochs["processed"], "epoch_start", 0, False
-    stage = "trained" if done > batches["current"]["completed"] else "validated"
-    return epochs["processed"], stage if done else "epoch_start", done, last
+        return Point(epochs["processed"] - 1, "epoch_end", done, last)
+    if epochs["started"] <= epochs["completed"] or not done:
+        return Point(epochs["completed"])  # the only count that Lightning 1.5 and earlier kept
+    if done > batches["current"]["completed"]:
+        return Point(epochs["processed"], "trained", done, last, validation_due=None)
+    return Point(epochs["processed"], "validated", done, last)
 
 
 def set_epoch(trainer: Any, epoch: int, started: bool) -> None:
-    loop = trainer.fit_loop
-    for tracker in loop.epoch_progress.current, loop.epoch_progress.total:
+    progress = trainer.fit_loop.epoch_progress
+    for tracker in progress.current, progress.total:
         tracker.ready = tracker.started = epoch + started
         tracker.processed = tracker.completed = epoch
-    inner = loop.epoch_loop
-    for each in (
-        loop,
-        inner,
-        inner.val_loop,
-        inner.automatic_optimization,
-        inner.manual_optimization,
-    ):
+
+
+@contextmanager
+def at_epoch(trainer: Any, epoch: int) -> Iterator[None]:
+    progress = trainer.fit_loop.epoch_progress
+    state = progress.state_dict()
+    set_epoch(trainer, epoch, started=True)
+    try:
+        yield
+    finally:
+        progress.load_state_dict(state)
+
+
+def set_counters(trainer: Any, point: Point) -> None:
+    """From there on, Lightning goes on as in a run that was never stopped."""
+    loop = trainer.fit_loop.epoch_loop
+    set_epoch(trainer, point.epoch + (point.stage == "epoch_end"), started=point.in_epoch)
+    batches, steps = loop.batch_progress, loop.automatic_optimization.optim_progress
+    total = batches.total.processed if point.total_batches is None else point.total_batches
+    batches.reset()
+    batches.current.increment_by(point.batches)
+    batches.total.increment_by(total)
+    batches.is_last_batch = point.last_batch
+    steps.reset_on_restart()
+    if point.global_step is not None and point.global_step == trainer.global_step + 1:
+        automatic = trainer.lightning_module.automatic_optimization  # the step had not been counted
+        counter = (
+            steps.optimizer.step if automatic else loop.manual_optimization.optim_step_progress
+        )
+        counter.increment_completed()
+    if point.logger_step is not None and point.total_batches is not None:
+        loop._batches_that_stepped = point.logger_step
+    for each in loop, loop.val_loop, loop.automatic_optimization, loop.manual_optimization:
         each.on_iteration_done()  # which clears every flag of a restart
-
-
-def set_batches(trainer: Any, in_epoch: int, last: bool, total: int | None) -> None:
-    """A `total` of None keeps the count over all epochs, less what was begun and is redone."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    if total is None:
-        total = progress.total.processed
-    progress.reset()
-    progress.current.increment_by(in_epoch)
-    progress.total.increment_by(total)
-    progress.is_last_batch = last
-    trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.reset_on_restart()
-
-
-def total_batches(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
-
-
-def step_plateau_schedulers(trainer: Any) -> None:
-    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-
-
-def restart_fetcher(trainer: Any) -> None:
-    """Starts the loaders again, on the epoch and batch that have been set."""
-    loop = trainer.fit_loop
-    set_sampler_epoch = lightning_module_of(trainer, "loops.fit_loop")._set_sampler_epoch
-    for loader in loop._combined_loader.flattened:
-        set_sampler_epoch(loader, trainer.current_epoch)
-    with trainer.strategy.run.feed.driven():
-        iter(loop._data_fetcher)
-    loop._data_fetcher.fetched += loop.epoch_loop.batch_progress.current.ready
-    loop._data_fetcher._start_profiler = loop.epoch_loop._on_before_fetch
-    loop._data_fetcher._stop_profiler = loop.epoch_loop._on_after_fetch
-
-
-def takes_iterator(trainer: Any) -> bool:
-    """Whether training_step fetches its own batches."""
-    signatures = lightning_module_of(trainer, "utilities.signature_utils")
-    step = trainer.lightning_module.training_step
-    return bool(signatures.is_param_in_hook_signature(step, "dataloader_iter", explicit=True))
-
-
-def validation_workers(trainer: Any) -> list[bool]:
-    """For each validation loader, whether it has persistent workers running."""
-    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
-    loaders = combined.flattened if combined is not None else []
-    persistent = (loader for loader in loaders if getattr(loader, "persistent_workers", False))
-    return [loader._iterator is not None for loader in persistent]
-
-
-def start_validation_workers(trainer: Any, running: list[bool]) -> None:
-    """Starting them takes a random number, which the saved run had taken already."""
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    if any(running):
-        trainer.validating = True
-        loop.setup_data()
-        trainer.training = True
-        loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
-        persistent = (loader for loader in loaders if getattr(loader, "persistent_workers", False))
-        for loader, ran in zip(persistent, running, strict=False):
-            if ran:
-                iter(loader)
-
-
-def logged(trainer: Any) -> dict[str, Any]:
-    """The latest value of each metric, and the training metrics that are accumulating."""
-    latest = trainer._logger_connector._callback_metrics
-    accumulating = entries(trainer.fit_loop.epoch_loop._results)
-    return {
-        "latest": {k: v.detach().cpu() for k, v in latest.items() if isinstance(v, torch.Tensor)},
-        "accumulating": {k: e for k, e in accumulating.items() if e["value"] is not None},
-    }
-
-
-def restore_latest(trainer: Any, latest: dict[str, torch.Tensor]) -> None:
-    device = trainer.strategy.root_device
-    trainer._logger_connector._callback_metrics |= {k: v.to(device) for k, v in latest.items()}
-
-
-def restore_accumulating(trainer: Any, metrics: dict[str, tuple[Entry, bool]]) -> None:
-    trainer._logger_connector._first_loop_iter = False  # or the next self.log would reset them
-    for key, (entry, empty) in metrics.items():
-        trainer.fit_loop.epoch_loop._results.add(key, entry, empty)
-
-
-def wrapped_sampler(sampler: Any) -> Any:
-    """The user's sampler inside Lightning's DistributedSamplerWrapper, or None."""
-    wraps = type(sampler).__name__ == "DistributedSamplerWrapper"
-    return getattr(sampler.dataset, "_sampler", None) if wraps else None
+    trainer.fit_loop._restarting |= point.in_epoch

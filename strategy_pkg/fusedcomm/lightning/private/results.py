@@ -1,51 +1,86 @@
-"""A mixin for the collection behind `self.log`."""
+"""Mixins for the collections behind `self.log`."""
 
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from fusedcomm.comm.gather import allgather_object
-from fusedcomm.lightning.metrics import label, reduce_epoch_value
+from fusedcomm.lightning.metrics import EpochValues, Totals, combine, label
+from fusedcomm.lightning.private.names import Base
 
-Base: Any = object
 Entry = dict[str, Any]  # a metric's epoch so far, in plain values
 
 _SETTINGS = ("name", "prog_bar", "logger", "on_step", "add_dataloader_idx", "metric_attribute")
 
 
-class Results(Base):
-    strategy: Any
+class LoggerConnector(Base):
+    """All ranks pass these two, before and after the hooks of an epoch's end."""
 
+    @override
+    def epoch_end_reached(self) -> None:
+        super().epoch_end_reached()
+        self.trainer._results.settle(last=True)
+
+    @override
+    def on_epoch_end(self) -> None:
+        self.trainer._results.settle(last=True)
+        super().on_epoch_end()
+
+
+class Results(Base):
+    own_attributes = ("trainer", "epoch_values")
+
+    trainer: Any
+    epoch_values: EpochValues
+
+    @override
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
-        sync = self.strategy.metric_sync
-        sync.name = self[key].meta.name
+        sync, metric = self.trainer.strategy.metric_sync, self[key]
+        sync.name = metric.meta.name
         try:
             super().update_metrics(key, value, batch_size)
         finally:
             sync.name = None
+        in_batch = self.trainer._logger_connector._first_loop_iter is not None
+        if not (in_batch or sync.local) and _needs_other_ranks(metric):
+            self.settle(last=False, keys=[key])
 
-    def metrics(self, on_step: bool) -> Any:
-        if not on_step:
-            # Sorted, because ranks may have logged their keys in different orders.
-            for _, metric in sorted(self.valid_items()):
-                if metric.meta.on_epoch and metric._computed is None:
-                    self._compute(metric)
-        return super().metrics(on_step)
+    @override
+    def _get_cache(self, metric: Any, on_step: bool) -> Any:
+        waiting = not on_step and _needs_other_ranks(metric)
+        return None if waiting else super()._get_cache(metric, on_step)
 
-    def _compute(self, metric: Any) -> None:
-        comm, name = self.strategy.comm, metric.meta.name
-        if metric.is_tensor and _is_synced(metric):
-            count = metric.cumulated_batch_size if metric.meta.is_mean_reduction else None
-            op = metric.meta.sync.op
-            metric._computed = reduce_epoch_value(comm, name, op, metric.value, count)
-        elif not metric.is_tensor and _syncs_itself(metric.value):
-            comm.barrier(label(name))
-            metric.compute()
+    def settle(self, last: bool, keys: list[str] | None = None) -> None:
+        """A collective. Works out the epoch's values, so that reading them needs no other rank."""
+        comm, mine = self.trainer.strategy.comm, {}
+        for key in keys or sorted(self):
+            metric = self[key]
+            if not metric.has_reset and _needs_other_ranks(metric):
+                if _group_of(metric) is None:
+                    mine[key] = _totals(metric)
+                else:
+                    metric.compute()
+        if not (last or mine):
+            return
+        for key, parts in self.epoch_values.exchange(comm, mine, last):
+            metric = self[key]
+            if metric.is_tensor:
+                metric._computed = metric.value.new_tensor(combine(metric.meta.sync.op, parts))
+            else:
+                comm.barrier(label(metric.meta.name))
+                metric.compute()
+        for key in self.epoch_values.close(comm.size) if last else ():
+            # This fails, with the words for any other call that only some ranks make.
+            if key in self and not self[key].has_reset:
+                comm.allreduce([torch.zeros(())], "sum", label(self[key].meta.name))
+            else:
+                comm.barrier("the end of the epoch")
 
     def fill_in(self, idle: set[int | None], reason: str) -> None:
         """A collective. Adds what the others logged, for loaders that gave this rank nothing."""
-        everyone = allgather_object(self.strategy.comm, entries(self), reason)
+        everyone = allgather_object(self.trainer.strategy.comm, entries(self), reason)
         for key, entry in {
             k: e for theirs in reversed(everyone) for k, e in theirs.items()
         }.items():
@@ -54,7 +89,7 @@ class Results(Base):
 
     def add(self, key: str, entry: Entry, empty: bool) -> None:
         """Makes the metric exist, with the entry's values or, if `empty`, with none."""
-        strategy, index = self.strategy, entry["dataloader_idx"]
+        strategy, index = self.trainer.strategy, entry["dataloader_idx"]
         if entry["value"] is None:
             value = strategy.lightning_module.get_submodule(entry["metric_attribute"])
         else:
@@ -99,10 +134,21 @@ def entries(results: Any) -> dict[str, Entry]:
     return found
 
 
-def _is_synced(metric: Any) -> bool:
-    sync = metric.meta.sync
-    return bool(sync.should and not sync.rank_zero_only and sync.group is None)
+def _needs_other_ranks(metric: Any) -> bool:
+    """Whether Lightning would communicate to work out the epoch's value."""
+    if not metric.meta.on_epoch or metric._computed is not None:
+        return False
+    if metric.is_tensor:
+        return bool(metric.meta.sync.should and not metric.meta.sync.rank_zero_only)
+    return bool(metric.value.sync_on_compute and not metric.meta.sync.rank_zero_only)
 
 
-def _syncs_itself(metric: Any) -> bool:
-    return bool(metric._to_sync and metric._computed is None and metric.process_group is None)
+def _group_of(metric: Any) -> Any:
+    return metric.meta.sync.group if metric.is_tensor else metric.value.process_group
+
+
+def _totals(metric: Any) -> Totals | None:
+    if not metric.is_tensor:
+        return None
+    count = metric.cumulated_batch_size if metric.meta.is_mean_reduction else 1
+    return float(metric.value.detach()), float(count)

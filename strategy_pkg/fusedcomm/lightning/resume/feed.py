@@ -1,108 +1,127 @@
-"""The training loaders: where they are in their epoch, and that they end it together."""
+"""All training loaders together: where they are in their epoch, and that they end it together."""
 
-import copy
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
-from torch.utils.data import DataLoader, IterableDataset
 
 from fusedcomm.comm import Communicator, name_ranks
-from fusedcomm.comm.gather import allgather_bytes
-from fusedcomm.lightning.private.progress import wrapped_sampler
-from fusedcomm.lightning.resume.deal import Deal, can_deal
-from fusedcomm.lightning.resume.replay import Replay
-from fusedcomm.lightning.resume.shares import WHOLE, Share
+from fusedcomm.comm.gather import allgather_bytes, allgather_object
+from fusedcomm.lightning.resume import randomness
+from fusedcomm.lightning.resume.digests import digest
+from fusedcomm.lightning.resume.indexed import Indexed, is_indexed
+from fusedcomm.lightning.resume.passes import Saved
+from fusedcomm.lightning.resume.plan import Plan, own_epochs
+from fusedcomm.lightning.resume.record import Record, Shape
+from fusedcomm.lightning.resume.shares import Deal, Epoch, Share
+from fusedcomm.lightning.resume.source import Cursor, Source
+from fusedcomm.lightning.resume.streams import Stream
+
+
+class Bookmark(NamedTuple):
+    sources: list[Source]
+    cursors: list[Cursor]
+    deal: Deal | None
+    # Lightning reads one batch ahead of loaders without a length. These are the streams it used.
+    random: randomness.State | None = None
 
 
 class Feed:
-    """A lone ordinary loader is dealt, and other indexed ones are replayed. The rest stream."""
-
-    def __init__(self, comm: Communicator, sums: bool, on_deal: Callable[[Deal], None]) -> None:
-        self._comm, self._sums, self._on_deal = comm, sums, on_deal
-        self.loaders: list[Any] = []
+    def __init__(
+        self, comm: Communicator, sums: bool, unwrap: Callable[[Any], Any], may_deal: bool
+    ) -> None:
+        self._comm, self._sums, self._unwrap, self.may_deal = comm, sums, unwrap, may_deal
+        self.sources: list[Source] = []
         self.deal: Deal | None = None
-        self.may_deal = True
-        self.cycles = False
-        self._count = 1
-        self._driving = False
-        self._warned = False
-        self._stream_states: list[Any] | None = None
+        self.common_seed: int | None = None  # for samplers that all ranks must begin alike
+        self._before_read_ahead: Bookmark | None = None
+        self._held = self._placed = self._warned = self._compared = False
 
-    @contextmanager
-    def driven(self) -> Iterator[None]:
-        """Marks the Trainer's own iteration."""
-        previous, self._driving = self._driving, True
-        try:
-            yield
-        finally:
-            self._driving = previous
+    def open(self, loaders: list[Any]) -> None:
+        self.sources = [
+            Indexed(loader, self._comm, self._unwrap, self.may_deal)
+            if is_indexed(loader, self._comm)
+            else Stream(loader)
+            for loader in loaders
+        ]
+        self.deal = self._before_read_ahead = None
+        self.hold(self._held)
 
-    def expect(self, count: int, cycles: bool) -> None:
-        """Starts afresh, with this many loaders to be added."""
-        self.loaders, self.deal, self._stream_states = [], None, None
-        self._count, self.cycles = count, cycles
+    def hold(self, held: bool) -> None:
+        self._held = held
+        for source in self.sources:
+            source.held = held
 
-    def add(self, loader: Any) -> Any:
-        """Returns the loader to use, leaving the user's own untouched."""
-        if _follows_its_sampler(loader):
-            slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            source: Any = None
-            if self._count == 1 and self.may_deal and can_deal(loader, self._comm):
-                source = self.deal = Deal(loader.batch_sampler, self._comm, lambda: self._driving)
-                self._on_deal(self.deal)
-            elif not is_stateful(loader):
-                source = Replay(getattr(loader, slot), _generators(loader), lambda: self._driving)
-            if source is not None:
-                loader = copy.copy(loader)
-                vars(loader).update({slot: source, "_iterator": None})
-        self.loaders.append(loader)
-        return loader
-
-    def shares(self, batch: int) -> list[Share]:
-        deal = self.deal
-        if deal is None or deal.is_native or batch >= len(deal):
-            return [WHOLE]
-        # A sum grows with the number of ranks, and has to stay that of the first run.
-        factor = deal.epoch.layout.ranks / self._comm.size if self._sums else 1
-        return [s._replace(weight=s.weight * factor) for s in deal.shares(batch)] or [WHOLE]
+    def use(self, deal: Deal | None) -> None:
+        self.deal = deal
+        for number, source in enumerate(self.sources):
+            if isinstance(source, Indexed):
+                source.deal = None if deal is None else (deal, number)
+                if deal is not None:
+                    source.set_length(len(deal.epochs[number]))
 
     @property
-    def deals_empty_shares(self) -> bool:
-        return self.deal is not None and not self.deal.is_native
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(source.shape for source in self.sources)
 
-    def generators(self) -> list[torch.Generator]:
-        return [generator for loader in self.loaders for generator in _generators(loader)]
+    @property
+    def generators(self) -> list[Any]:
+        return [generator for source in self.sources for generator in source.parts.generators]
 
-    def stateful_samplers(self) -> list[Any]:
-        """The user's own samplers that keep state from epoch to epoch."""
-        found = (part for loader in self.loaders for part in _samplers(loader))
-        theirs = (part for part in found if not isinstance(part, Deal | Replay))
-        return [p for p in theirs if is_stateful(p) and "torchdata" not in type(p).__module__]
+    def epochs(self, bookmark: Bookmark) -> tuple[Epoch, ...]:
+        shapes = tuple(source.shape for source in bookmark.sources)
+        return bookmark.deal.epochs if bookmark.deal else own_epochs(self._comm.size, shapes)
 
-    def describe(self) -> list[Any]:
-        """This rank's part of the record, for each loader."""
-        if self.deal is not None:
-            return [self.deal.drawn()]
-        streams = self._stream_states or self._states()
-        return [
-            replay.describe() if (replay := replay_of(loader)) is not None else state
-            for loader, state in zip(self.loaders, streams, strict=True)
-        ]
+    def begin_epoch(self, epoch: int) -> None:
+        if self.deal is not None and not (self._placed or self._held):
+            deal = self.deal.next_epoch()
+            own = deal.epochs == own_epochs(self._comm.size, self.shapes)
+            self.use(None if own and not any(shape.draws for shape in self.shapes) else deal)
+        self._placed, self._before_read_ahead = False, None
+        seed = None if self._held else self.common_seed and self.common_seed + 1000 * epoch
+        for source in self.sources:
+            source.seed = seed
+            source.begin_epoch()
 
-    def before_prefetch(self) -> None:
-        """Lightning reads one batch ahead of a loader without a length. Its state must not."""
-        self._stream_states = self._states()
+    def shares(self, batch: int) -> list[Share]:
+        assert self.deal is not None
+        # A sum grows with the number of ranks, and has to stay that of the first run.
+        factor = self.deal.epochs[0].batching.ranks / self._comm.size if self._sums else 1
+        shares = self.deal.shares(batch, self._comm.rank)
+        return [share._replace(weight=share.weight * factor) for share in shares]
+
+    def bookmark(self, lasting: bool) -> Bookmark:
+        cursors = (source.cursor(lasting) for source in self.sources)
+        return self._before_read_ahead or Bookmark(self.sources, list(cursors), self.deal)
+
+    def reads_ahead(self, ahead: bool) -> None:
+        """True comes before each batch that is read early, and False when there was none left."""
+        self._before_read_ahead = None
+        if ahead and not self._held:
+            random = randomness.capture(self.generators)
+            self._before_read_ahead = self.bookmark(True)._replace(random=random)
+
+    def seek(self, record: Record, plan: Plan, live: bool, entries: list[Saved]) -> list[str]:
+        """A collective. Returns what is inexact."""
+        inexact = []
+        for number, (source, entry) in enumerate(zip(self.sources, entries, strict=True)):
+            source.passes = entry["passes"]
+            if isinstance(source, Indexed) and source.deal is not None:
+                passes = _saved_passes(record, number) if plan.same_order else []
+                size = record.shapes[number].batch_size if passes else 0
+                inexact += source.seek_dealt(entry, passes, size or 0, live)
+            else:
+                inexact += source.seek(entry, plan.same_places, live)
+        self._placed = live
+        self.hold(False)
+        return inexact
 
     def agree_on_end(self, batches_left: int) -> int:
         """A collective. The least of the ranks' counts, which include the present batch."""
-        if self.deal is not None:
+        if all(source.shape.strided for source in self.sources):
             return batches_left
-        counts = [
-            c[0] for c in allgather_bytes(self._comm, bytes([batches_left]), "the next batch")
-        ]
+        heard = allgather_bytes(self._comm, bytes([batches_left]), "the next batch")
+        counts = [count for (count,) in heard]
         if min(counts) < max(counts):
             self.warn_uneven([rank for rank, count in enumerate(counts) if count == min(counts)])
         return min(counts)
@@ -115,43 +134,29 @@ class Feed:
                 "there on every rank, and the others' remaining batches are not trained on."
             )
 
-    def _states(self) -> list[Any]:
-        return [loader.state_dict() if is_stateful(loader) else None for loader in self.loaders]
+    def compare_first(self, batch: Any) -> None:
+        """A collective, once in a fit."""
+        if self._compared or self._comm.size == 1 or all(s.shape.strided for s in self.sources):
+            return
+        self._compared = True
+        digests = allgather_object(self._comm, digest(batch), "the first batch")
+        if None not in digests and len(set(digests)) == 1 and batch is not None:
+            rank_zero_warn(
+                "The first training batch is identical on all ranks, so they probably train on the "
+                "same data. Shard the stream or the sampler by trainer.global_rank."
+            )
 
 
-def _follows_its_sampler(loader: Any) -> bool:
-    """A subclass with its own `__iter__` may have started its sampler long ago, or on a thread."""
-    return (
-        isinstance(loader, DataLoader)
-        and not isinstance(loader.dataset, IterableDataset)
-        and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
-    )
-
-
-def is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def replay_of(loader: Any) -> Replay | None:
-    sources = (getattr(loader, slot, None) for slot in ("batch_sampler", "sampler"))
-    return next((source for source in sources if isinstance(source, Replay)), None)
-
-
-def batches_into_pass(loader: Any, batches: int, cycles: bool) -> int:
-    """Where a loader stands that starts again whenever it ends before a longer one."""
-    if cycles and batches and isinstance(loader, Sized) and len(loader):
-        return (batches - 1) % len(loader) + 1
-    return batches
-
-
-def _samplers(loader: Any) -> list[Any]:
-    batches = getattr(loader, "batch_sampler", None)
-    found = [getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)]
-    found += [part.source for part in found if isinstance(part, Replay)]
-    found += [inner for part in found if (inner := wrapped_sampler(part)) is not None]
-    return list({id(part): part for part in found if part is not None}.values())
-
-
-def _generators(loader: Any) -> list[torch.Generator]:
-    found = (getattr(part, "generator", None) for part in (loader, *_samplers(loader)))
-    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+def _saved_passes(record: Record, number: int) -> list[Saved]:
+    """Those from which the interrupted epoch's order was drawn, or nothing if it had not been."""
+    if not record.ranks or len(record.ranks[0]["loaders"]) <= number or not record.epochs:
+        return []
+    entries = [rank["loaders"][number] for rank in record.ranks]
+    passes = entries[0].get("drawn") or [entry["pass"] for entry in entries if entry.get("pass")]
+    if not passes or not all("first" in each or "order" in each for each in passes):
+        return []
+    if not record.dealt and len(passes) < (record.world_size or 0):
+        # The other ranks left nothing. They drew as this one did, if they shared its seed.
+        alike = {name: passes[0][name] for name in passes[0] if name not in ("first", "order")}
+        passes += [alike] * ((record.world_size or 0) - len(passes))
+    return list(passes)

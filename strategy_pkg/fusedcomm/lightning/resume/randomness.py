@@ -1,8 +1,9 @@
-"""The state of random number generators, in values that `weights_only=True` can load."""
+"""The random streams of torch, NumPy and Python, and the generators that objects keep."""
 
 import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,46 +12,105 @@ import torch
 
 State = dict[str, Any]
 
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
-def capture(device: torch.device, generators: Sequence[torch.Generator] = ()) -> State:
-    version, words, gaussian = random.getstate()
-    numpy: Any = np.random.get_state()
+
+def generators_of(owners: Iterable[Any]) -> list[Any]:
+    found = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+    kept = {id(value): value for value in found if isinstance(value, _GENERATORS)}
+    stateful = (each for each in kept.values() if not isinstance(each, random.SystemRandom))
+    return sorted(stateful, key=lambda each: not isinstance(each, torch.Generator))
+
+
+def capture(generators: Sequence[Any] = (), device: torch.device | None = None) -> State:
+    """Cheap enough for every batch."""
+    module = _accelerator(device)
     return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "python": [version, torch.tensor(words, device="cpu"), gaussian],
-        "numpy": [numpy[0], torch.from_numpy(numpy[1].astype(np.int64)), *numpy[2:]],
-        "generators": [generator.get_state() for generator in generators],
+        "torch": _state(torch.default_generator),
+        "device": module and module.get_rng_state(device).numpy(),
+        "python": _state(random),
+        "numpy": _state(np.random),
+        "generators": [_state(generator) for generator in generators],
     }
 
 
-def restore(state: State, device: torch.device, generators: Sequence[torch.Generator] = ()) -> None:
-    torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and state["cuda"] is not None:
-        torch.cuda.set_rng_state(state["cuda"], device)
-    version, words, gaussian = state["python"]
-    random.setstate((version, tuple(words.tolist()), gaussian))
-    name, keys, *rest = state["numpy"]
-    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
-    for generator, saved in zip(generators, state["generators"], strict=False):
-        generator.set_state(saved)
+def restore(
+    state: State, generators: Sequence[Any] = (), device: torch.device | None = None
+) -> None:
+    if (module := _accelerator(device)) and state["device"] is not None:
+        module.set_rng_state(torch.from_numpy(state["device"]), device)
+    pairs = [(torch.default_generator, state["torch"]), (random, state["python"])]
+    pairs += [(np.random, state["numpy"]), *zip(generators, state["generators"], strict=False)]
+    for generator, (kind, saved) in pairs:
+        if kind == _kind(generator):
+            _set_state(generator, saved)
 
 
-def branch(state: State, label: str) -> None:
-    """Starts a stream that depends on the saved state and the label, and on nothing else."""
-    digest = hashlib.sha256(state["torch"].numpy().tobytes() + label.encode()).digest()
-    seed = int.from_bytes(digest[:4], "little")
+@contextmanager
+def rewound(state: State | None, generators: Sequence[Any] = ()) -> Iterator[None]:
+    """Draws inside it come from `state`, and leave no trace."""
+    now = capture(generators)
+    restore(state or now, generators)
+    try:
+        yield
+    finally:
+        restore(now, generators)
+
+
+def seed_from(state: State, label: str) -> int:
+    """A seed that depends on the state and the label, and on nothing else."""
+    digest = hashlib.sha256(state["torch"][1].tobytes() + label.encode()).digest()
+    return int.from_bytes(digest[:4], "little")
+
+
+def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
 
 
 @contextmanager
-def rewound(state: State, generators: Sequence[torch.Generator]) -> Iterator[None]:
-    cpu = torch.device("cpu")
-    now = capture(cpu, generators)
-    restore(state, cpu, generators)
-    try:
+def seeded(seed: int) -> Iterator[None]:
+    """Draws inside it, on the host, come from this seed and leave no trace."""
+    with rewound(None):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
         yield
-    finally:
-        restore(now, cpu, generators)
+
+
+def _accelerator(device: torch.device | None) -> Any:
+    module = device and torch.get_device_module(device)
+    return module if hasattr(module, "get_rng_state") else None
+
+
+def _kind(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return "torch"
+    if isinstance(generator, np.random.Generator):
+        return "bits"
+    return "python" if hasattr(generator, "getstate") else "numpy"
+
+
+def _state(generator: Any) -> tuple[str, Any]:
+    match kind := _kind(generator):
+        case "torch":
+            return kind, generator.get_state().numpy()
+        case "bits":
+            return kind, generator.bit_generator.state
+        case "python":
+            version, words, gaussian = generator.getstate()
+            return kind, (version, np.frombuffer(array("I", words), np.uint32), gaussian)
+    return kind, generator.get_state(legacy=False)
+
+
+def _set_state(generator: Any, saved: Any) -> None:
+    match _kind(generator):
+        case "torch":
+            generator.set_state(torch.from_numpy(saved))
+        case "bits":
+            generator.bit_generator.state = saved
+        case "python":
+            generator.setstate((saved[0], tuple(saved[1].tolist()), saved[2]))
+        case _:
+            generator.set_state(saved)

@@ -1,46 +1,96 @@
 """The one key that we add to a checkpoint. docs/resume.md describes its format."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fusedcomm.lightning.resume import plain
+from fusedcomm.lightning.resume.migrations import MIGRATIONS
+from fusedcomm.lightning.resume.position import Point
+from fusedcomm.lightning.resume.shares import Batching, Epoch, Remainder
 
 KEY = "fusedcomm"
-VERSION = 1
-
-# What had just happened in the epoch. A "training" batch is saved as "ready" or as "trained".
-Stage = Literal["epoch_start", "ready", "training", "trained", "validated", "epoch_end"]
+VERSION = 2
 
 
-@dataclass
+@dataclass(frozen=True)
+class Shape:
+    """What is known of a training loader without reading from it."""
+
+    length: int | None = None
+    samples: int | None = None
+    batch_size: int | None = None
+    # If it cuts every `size`-th key of one order into equal batches, it can be dealt.
+    strided: bool = False
+    seed: int | None = None
+    pads: bool = True
+    drops_last: bool = False
+    draws: bool = False  # whether that order comes from the user's sampler, and not from the seed
+
+
+@dataclass(frozen=True)
 class Record:
-    epoch: int
-    stage: Stage
-    batches: int  # done in this epoch
-    last_batch: bool
-    validation_due: bool = False
+    point: Point
     # The rest is unknown for a checkpoint from another strategy.
     world_size: int | None = None
+    owed: tuple[str, ...] = ()  # whose hooks, of the round that ends the stage, have yet to run
     batches_per_epoch: float | None = None
     accumulation: int | None = None  # in force, which a callback may have changed
     accumulation_setting: int | None = None
+    shapes: tuple[Shape, ...] = ()
+    epochs: tuple[Epoch, ...] = ()  # of the loaders, if all are strided
+    dealt: bool = False
+    common_seed: int | None = None
+    loaded_at: tuple[int | None, int | None] = (None, None)  # epochs: training, validation data
     requires_grad: dict[str, bool] = field(default_factory=dict)  # where changed during training
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # see undo.py
     schedules: list[dict[str, Any]] = field(default_factory=list)
-    deal: dict[str, Any] | None = None
-    gradients: list[dict[str, Any]] = field(default_factory=list)
+    gradients: list[dict[str, Tensor]] = field(default_factory=list)
     optimizer_states: list[list[dict[str, Any]]] = field(default_factory=list)
     ranks: list[dict[str, Any]] = field(default_factory=list)
+    inexact: tuple[str, ...] = ()  # what no resume from here can make exact
+    needs_same_size: tuple[str, ...] = ()  # what is exact only on as many ranks
+    needs_own_state: tuple[str, ...] = ()  # what is exact only with every rank's own state
+
+    def holds_each_of(self, size: int) -> bool:
+        return self.world_size == len(self.ranks) == size
+
+    def for_rank(self, rank: int, size: int) -> dict[str, Any]:
+        """The rank's own entry, or else rank 0's."""
+        return self.ranks[rank if self.holds_each_of(size) else 0] if self.ranks else {}
 
     def write(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = {"version": VERSION, **vars(self)}
+        checkpoint[KEY] = vars(self) | {
+            "version": VERSION,
+            "point": asdict(self.point),
+            "shapes": [asdict(shape) for shape in self.shapes],
+            "epochs": [asdict(epoch) for epoch in self.epochs],
+            "ranks": plain.pack(self.ranks),
+        }
 
     @classmethod
     def read(cls, checkpoint: dict[str, Any]) -> "Record | None":
         if KEY not in checkpoint:
             return None
-        values = dict(checkpoint[KEY])
+        values: dict[str, Any] = dict(checkpoint[KEY])
         version = values.pop("version", None)
-        if version != VERSION:
+        if version != VERSION and version not in MIGRATIONS:
             raise ValueError(
                 f"its format version is {version}, and this release of fusedcomm reads up to "
                 f"{VERSION}. Upgrade fusedcomm"
             )
+        for older in range(version, VERSION):
+            values = MIGRATIONS[older](values)
+        values |= {
+            "point": Point(**values["point"]),
+            "shapes": tuple(Shape(**shape) for shape in values["shapes"]),
+            "epochs": tuple(map(_epoch, values["epochs"])),
+            "ranks": plain.unpack(values["ranks"]),
+        }
         return cls(**values)
+
+
+def _epoch(values: dict[str, Any]) -> Epoch:
+    remainder = values["remainder"] and Remainder(**values["remainder"])
+    return Epoch(Batching(**values["batching"]), values["end"], remainder)

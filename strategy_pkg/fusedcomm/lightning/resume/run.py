@@ -1,213 +1,227 @@
-"""One call of `fit`: keeps track of where it is, records that, and takes it up again."""
+"""One call of `fit`: where it stands, and what it has learned that a checkpoint will need."""
 
-import math
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-import torch
-from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from fusedcomm.comm import CommError, Communicator
-from fusedcomm.comm.gather import allgather_object
-from fusedcomm.lightning.private import progress
-from fusedcomm.lightning.resume import partial, plan, randomness, schedules
-from fusedcomm.lightning.resume.deal import Deal
-from fusedcomm.lightning.resume.feed import Feed
-from fusedcomm.lightning.resume.record import Record, Stage
+from fusedcomm._torch_private import BatchNorm
+from fusedcomm.comm import Communicator
+from fusedcomm.lightning.resume import metric_states, own_state, plain, randomness, undo
+from fusedcomm.lightning.resume.digests import digest
+from fusedcomm.lightning.resume.feed import Bookmark, Feed
+from fusedcomm.lightning.resume.partial import Applied, Gradients
+from fusedcomm.lightning.resume.position import Counters, Position, Stage
+from fusedcomm.lightning.resume.record import Record
+from fusedcomm.lightning.resume.source import comes_from
 from fusedcomm.options import Options
-from fusedcomm.training.state import gather_object
+from fusedcomm.training.step import Closure, Kind, Update, evaluate
+from fusedcomm.training.sync_batchnorm import SyncBatchNorm
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+LIGHTNING = ("lightning", "pytorch_lightning")
+RANDOM = "random streams, such as dropout's"
+STATISTICS = "batch statistics and other buffers that training_step changes"
+
+
+class Loops(Protocol):
+    """What only Lightning's private API can tell."""
+
+    def counters(self) -> Counters: ...
+    def logged(self) -> dict[str, Any]: ...
+    def reset_by_lightning(self, in_epoch: bool) -> set[int]: ...
+    def validation_workers(self) -> list[bool]: ...
+    def loaded_at(self) -> tuple[int | None, int | None]: ...
+    def owners_of(self, stage: Stage) -> list[tuple[str, Any]]: ...
+    def wrapped_sampler(self, sampler: Any) -> Any: ...
+    def takes_iterator(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One rank's state at a mark. What is None has not changed since, or was not worth keeping."""
+
+    random: randomness.State
+    bookmark: Bookmark
+    logged: dict[str, Any] | None = None
+    metrics: metric_states.States | None = None
+    gradients: tuple[Gradients, Any] | None = None  # with their loss weight
+    buffers: dict[str, Tensor] | None = None
+    leaves: dict[own_state.Path, Any] = field(default_factory=dict)
+    attributes: undo.Attributes | None = None
+    weights: int | None = None  # their digest
+
+
+@dataclass
+class Resuming:
+    """A checkpoint that has been loaded, until training goes on from it."""
+
+    record: Record
+    loader_states: list[Any]  # rank 0's, as Lightning saves them
+    has_data_state: bool  # whether the user's code may have told a sampler its place
+    loaded: list[tuple[Any, str]]  # attributes that loading has set
 
 
 class Run:
-    def __init__(self, trainer: "Trainer", comm: Communicator, options: Options) -> None:
-        self._trainer, self._comm, self._options = trainer, comm, options
-        self.feed = Feed(comm, options.op == "sum", self._lay_out)
-        self.feed.may_deal = not progress.takes_iterator(trainer)
-        self.epoch = trainer.current_epoch
-        self.stage: Stage = "epoch_start"
-        self.resume: Record | None = None  # until training has gone on
+    def __init__(self, trainer: Any, comm: Communicator, options: Options, loops: Loops) -> None:
+        self.trainer, self.comm, self.options, self.loops = trainer, comm, options, loops
+        self.module = trainer.lightning_module
+        self.feed = Feed(
+            comm, options.op == "sum", loops.wrapped_sampler, not loops.takes_iterator()
+        )
+        self.position = Position(loops.counters, self._snapshot)
+        self.resuming: Resuming | None = None
+        self.resumed: Record | None = None  # until the first optimizer step after it
+        self.batched_like: Record | None = None  # for loaders that are made again later
+        self.loaded: list[tuple[Any, str]] = []
         self.holds_gradients = False  # which the next batch must add to, not clear
-        self._accumulation = trainer.accumulate_grad_batches
-        self._settings: plan.Settings | None = None
-        self._seed: int | None = None
-        self._paces: dict[int, schedules.Pace] = {}
-        self._required_grad: dict[str, bool] = {}
+        self.accumulation_setting: int = trainer.accumulate_grad_batches
+        self.batches_per_epoch: float | None = None
+        # Going back over a batch needs copies, which are made only if someone may save then.
+        self.guarded = any(map(_saves_on_exception, [*trainer.callbacks, trainer.datamodule]))
+        self.applied = Applied()
+        self.torn = False  # whether an optimizer was interrupted in its update
+        self.outputs: dict[str, Any] = {}  # the numbers that the latest training_step returned
+        self.traits: set[str] = set()  # what makes this program depend on its ranks
+        self.attributes: undo.Attributes = {}  # that hooks have set at the start of epochs
+        self.random_at: dict[str, randomness.State | None] = {"epoch": None, "load": None}
+        self.first_flags: dict[str, bool] = {}
+        self.first_digests: dict[str, int | None] = {}
+        self.look_around()
 
-    def add_to(self, checkpoint: dict[str, Any]) -> None:
-        """A collective. If the group has failed, it records what rank 0 knows by itself."""
-        trainer, comm = self._trainer, self._comm
-        if self.resume is not None:  # nothing has been trained since it was loaded
-            if self.resume.world_size is not None:
-                self.resume.write(checkpoint)
-            return
-        record = self._position()
-        mine = {
-            "random": randomness.capture(trainer.strategy.root_device, self.feed.generators()),
-            "loaders": self.feed.describe(),
-            "samplers": [sampler.state_dict() for sampler in self.feed.stateful_samplers()],
-            "validation_workers": progress.validation_workers(trainer),
-            **progress.logged(trainer),
+    def look_around(self) -> None:
+        """Finds the objects that have state. Modules come and go, but not in every batch."""
+        owners = [*self.module.modules(), *self.trainer.callbacks, self.trainer.datamodule]
+        self._generators = randomness.generators_of(owners)
+        self.metrics = metric_states.find_metrics(self.module, self.trainer.callbacks)
+
+    def note_beginning(self) -> None:
+        self.first_flags = {name: p.requires_grad for name, p in self.module.named_parameters()}
+        saved = self.module.state_dict().keys()
+        self.first_digests = {
+            k: digest(b) for k, b in self.module.named_buffers() if k not in saved
         }
+
+    @property
+    def generators(self) -> list[Any]:
+        return [*self.feed.generators, *self._generators]
+
+    def random(self) -> randomness.State:
+        return randomness.capture(self.generators, self.trainer.strategy.root_device)
+
+    def restore_random(self, state: randomness.State) -> None:
+        randomness.restore(state, self.generators, self.trainer.strategy.root_device)
+
+    def watch_batch(self, batch_index: int) -> Callable[[], None]:
+        """Call the result after the batch. A few in each epoch tell what training depends on."""
+        watches_random = RANDOM not in self.traits and (batch_index < 3 or batch_index % 32 == 0)
+        watches_buffers = STATISTICS not in self.traits and batch_index in (0, 1)
+        before = watches_random and digest(self.random()), watches_buffers and self._statistics()
+
+        def look() -> None:
+            if watches_random and digest(self.random()) != before[0]:
+                self.traits.add(RANDOM)
+            if watches_buffers and (before[1] is None or self._statistics() != before[1]):
+                self.traits.add(STATISTICS)
+
+        return look
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self.position.optimizer_stepped()
+        self.resumed = None
+        if not self.module.automatic_optimization:
+            self.applied.note(optimizer)
+
+    def waiting_gradients(self) -> tuple[Gradients, Any]:
+        steps = self.trainer.strategy.steps
+        return self.applied.waiting(self.module), steps and steps.loss_weight_state
+
+    def logged_state(self) -> tuple[dict[str, Any], metric_states.States]:
+        return self.loops.logged(), metric_states.capture(self.metrics)
+
+    def _statistics(self) -> int | None:
+        """A digest of the buffers, or None if a layer normalises by its rank's batch."""
+        layers = [each for each in self.module.modules() if not isinstance(each, SyncBatchNorm)]
+        if any(isinstance(layer, BatchNorm) and layer.training for layer in layers):
+            return None
+        return digest([list(layer.buffers(recurse=False)) for layer in layers])
+
+    def _snapshot(self, stage: Stage | None) -> Snapshot:
+        early_end = stage == "epoch_end"
+        light = stage in ("ready", "epoch_start") and not self.guarded
+        found: dict[str, Any] = {"random": self.random(), "bookmark": self.feed.bookmark(not light)}
+        if not light:
+            found["logged"], found["metrics"] = self.logged_state()
+        if stage is None or early_end:
+            found["gradients"] = self.waiting_gradients()
+        if early_end or (stage is not None and self.guarded):
+            found["buffers"] = {name: each.clone() for name, each in self.module.named_buffers()}
+            found["leaves"] = self._leaves(deep=stage != "ready" and stage != "trained")
+        if early_end or (stage == "trained" and self.guarded):
+            found["weights"] = digest(list(self.module.parameters()))
+            found["attributes"] = undo.attributes_of(self.module)
+        return Snapshot(**found)
+
+    def _leaves(self, deep: bool) -> dict[own_state.Path, Any]:
+        """What hooks may change, as paths into a checkpoint. Only a `deep` copy covers tensors."""
+        trainer = self.trainer
+        # These count what was saved and how long it took, which going back does not undo.
+        left = [
+            *trainer.checkpoint_callbacks,
+            *(c for c in trainer.callbacks if c.state_key == "Timer"),
+        ]
+        parts: dict[Any, Any] = {
+            "callbacks": {c.state_key: c.state_dict() for c in trainer.callbacks if c not in left}
+        }
+        if trainer.datamodule is not None:
+            parts[type(trainer.datamodule).__qualname__] = trainer.datamodule.state_dict()
+        if deep:
+            configs = enumerate(trainer.lr_scheduler_configs)
+            parts["lr_schedulers"] = {i: config.scheduler.state_dict() for i, config in configs}
+            parts["optimizer_states"] = {
+                i: {"param_groups": {j: {"lr": g.get("lr")} for j, g in enumerate(o.param_groups)}}
+                for i, o in enumerate(trainer.optimizers)
+            }
+        parts = copy.deepcopy(parts) if deep else plain.copy_containers(parts)
+        return {path: v for path, v in own_state.leaves(parts) if not (type(v) is dict and not v)}
+
+
+class StepWatch(Kind):
+    """Tells the run of a step at once, before a hook of the optimizer's can raise."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def run(self, optimizer: Optimizer, update: Update, closure: Closure) -> Any:
+        updating = closure is None
+
+        def watched() -> Any:
+            nonlocal updating
+            loss, updating = evaluate(closure), True
+            return loss
+
         try:
-            record.ranks = allgather_object(comm, mine, "saving a checkpoint")
-            if self._is_mid_step(record):
-                record.gradients = partial.collect_gradients(comm, trainer.lightning_module)
-            if self._options.op == "adasum":
-                states = checkpoint["optimizer_states"] if comm.rank else []
-                record.optimizer_states = gather_object(comm, states, "optimizer states")[1:]
-        except CommError:
-            record.ranks = [mine | {"loaders": [None] * len(mine["loaders"])}]
-            self._rewind_to_step(record)
-        record.write(checkpoint)
+            return update(closure and watched)
+        except BaseException:
+            self._run.torn = updating
+            raise
+        finally:
+            if updating:
+                self._run.optimizer_stepped(optimizer)
 
-    def _position(self) -> Record:
-        trainer, stage = self._trainer, self.stage
-        batches, unfinished = progress.batches_done(trainer)
-        if stage == "training":
-            stage = "trained" if progress.batch_is_ending(trainer) else "ready"
-        flags = {name: p.requires_grad for name, p in trainer.lightning_module.named_parameters()}
-        record = Record(
-            epoch=self.epoch,
-            stage=stage,
-            batches=0 if stage == "epoch_start" else batches,
-            last_batch=stage in ("trained", "validated", "epoch_end") and trainer.is_last_batch,
-            validation_due=stage == "trained" and progress.validation_due(trainer),
-            world_size=self._comm.size,
-            batches_per_epoch=trainer.num_training_batches,
-            accumulation=trainer.accumulate_grad_batches,
-            accumulation_setting=self._accumulation,
-            requires_grad={k: v for k, v in flags.items() if self._required_grad.get(k, v) != v},
-            schedules=[
-                schedules.describe(config.scheduler, self._paces.get(i, schedules.Pace()))
-                for i, config in enumerate(trainer.lr_scheduler_configs)
-            ],
-            deal=None if self.feed.deal is None else self.feed.deal.describe(),
-        )
-        if stage == "ready" and (unfinished or self.holds_gradients):
-            self._rewind_to_step(record)  # the gradients hold part of a batch
-        return record
 
-    def _is_mid_step(self, record: Record) -> bool:
-        inside = record.batches % self._trainer.accumulate_grad_batches != 0
-        return inside and not record.last_batch and record.stage != "epoch_end"
+def is_users(owner: Any, hook: str) -> bool:
+    """Whether the hook is one that Lightning did not write."""
+    function = getattr(owner, hook, None)
+    return callable(function) and not comes_from(function, *LIGHTNING)
 
-    def _rewind_to_step(self, record: Record) -> None:
-        if self._is_mid_step(record):
-            record.batches -= record.batches % self._trainer.accumulate_grad_batches
-            record.stage, record.gradients = "ready", []
 
-    def resume_from(self, checkpoint: dict[str, Any]) -> None:
-        """Called before the loaders are made, since their length may depend on the record."""
-        self.resume = record = Record.read(checkpoint)
-        if record is None and "loops" in checkpoint:
-            self.resume = Record(*progress.stock_position(checkpoint))  # type: ignore[arg-type]
-        elif record is not None and record.deal is not None:
-            layout = plan.saved_epoch(record.deal).layout
-            accumulation = record.accumulation_setting or 1
-            self._settings = plan.Settings(record.deal["batch_size"], accumulation, layout)
-            self._seed = record.deal["seed"]
+def has_synced_statistics(module: nn.Module) -> bool:
+    return any(isinstance(layer, SyncBatchNorm) for layer in module.modules())
 
-    def _lay_out(self, deal: Deal) -> None:
-        if self._settings is None:
-            return
-        deal.sampler.seed = self._seed if self._seed is not None else deal.sampler.seed
-        keep = self._options.keep_global_batch
-        deal.use(plan.choose_layout(deal, self._accumulation, self._settings, keep))
-        if plan.needs_accumulation(deal) and (obstacle := self._obstacle_to_accumulation()):
-            deal.use(deal.native)
-            rank_zero_warn(
-                f"Keeping the global batch of {self._settings.global_batch} would need gradient "
-                f"accumulation, which {obstacle} rules out. Going on as with "
-                f"keep_global_batch=False, at {deal.native.width * self._accumulation}."
-            )
-        self._settings = plan.Settings(deal.batch_size, self._accumulation, deal.epoch.layout)
 
-    def _obstacle_to_accumulation(self) -> str | None:
-        if not self._trainer.lightning_module.automatic_optimization:
-            return "manual optimization"
-        if any(isinstance(o, torch.optim.LBFGS) for o in self._trainer.optimizers):
-            return "LBFGS"
-        return None
-
-    def take_position(self) -> None:
-        """Called once the loaders exist, and Lightning has restored what it knows."""
-        trainer, record, feed = self._trainer, self.resume, self.feed
-        assert record is not None
-        self._note_trainable()
-        for name, parameter in trainer.lightning_module.named_parameters():
-            parameter.requires_grad_(record.requires_grad.get(name, parameter.requires_grad))
-        if record.accumulation_setting == self._accumulation:
-            trainer.accumulate_grad_batches = record.accumulation or 1
-        if record.ranks:
-            progress.restore_latest(trainer, self._own(record)["latest"])
-        if record.stage == "epoch_end":
-            progress.step_plateau_schedulers(trainer)
-            record.epoch, record.stage, record.last_batch = record.epoch + 1, "epoch_start", False
-            record.batches = 0
-
-        length, batches = trainer.num_training_batches, 0
-        if record.stage == "epoch_start":
-            pass
-        elif feed.deal is not None and record.deal is not None:
-            batches = plan.place_deal(feed.deal, record, int(length))
-        else:
-            batches = plan.place_others(feed, record, self._comm.rank, self._comm.size, length)
-        same_count = record.batches_per_epoch in (None, length) or math.isinf(length)
-        total = None if same_count else record.epoch * int(length) + batches
-        progress.set_epoch(trainer, record.epoch, started=record.stage != "epoch_start")
-        progress.set_batches(trainer, batches, record.last_batch, total)
-        if record.world_size is None and record.stage == "trained":
-            record.validation_due = progress.validation_due(trainer)
-        self.epoch, self.stage = record.epoch, record.stage
-        self._paces = schedules.resume(trainer, record, batches)
-        accumulation = trainer.accumulate_grad_batches
-        rank_zero_info(plan.summary(record, feed.deal, self._comm.size, batches, accumulation))
-
-    def begin_epoch(self) -> None:
-        trainer = self._trainer
-        self._note_trainable()
-        if self.feed.deal is not None and (trainer.current_epoch > 0 or self.resume is not None):
-            self.feed.deal.next_epoch()
-        self.epoch, self.stage = trainer.current_epoch, "epoch_start"
-        if self.resume is not None:
-            self._restore_randomness(self.resume)
-            self.resume = None
-
-    def continue_epoch(self) -> None:
-        """Called after the loaders have started, which takes random numbers."""
-        trainer, record, comm = self._trainer, self.resume, self._comm
-        assert record is not None
-        self.resume = None
-        self._restore_randomness(record)
-        saved = [rank["accumulating"] for rank in record.ranks] or [{}]
-        progress.restore_accumulating(
-            trainer, partial.share_out_metrics(saved, comm.rank, comm.size)
-        )
-        if record.gradients:
-            scale = (record.world_size or 1) / comm.size if self._options.op == "sum" else 1
-            partial.restore_gradients(comm, trainer.lightning_module, record.gradients, scale)
-            self.holds_gradients = True
-            if (reducer := trainer.strategy.parallel.reducer) is not None:  # type: ignore[attr-defined]
-                reducer.mark_unreduced()
-
-    def _own(self, record: Record) -> dict[str, Any]:
-        return record.ranks[self._comm.rank if len(record.ranks) == self._comm.size else 0]
-
-    def _note_trainable(self) -> None:
-        for name, parameter in self._trainer.lightning_module.named_parameters():
-            self._required_grad.setdefault(name, parameter.requires_grad)
-
-    def _restore_randomness(self, record: Record) -> None:
-        if not record.ranks:
-            return
-        comm, own = self._comm, self._own(record)
-        progress.start_validation_workers(self._trainer, own["validation_workers"])
-        for sampler, state in zip(self.feed.stateful_samplers(), own["samplers"], strict=False):
-            sampler.load_state_dict(state)
-        device = self._trainer.strategy.root_device
-        randomness.restore(own["random"], device, self.feed.generators())
-        # Rank 0 keeps its stream on any world size, so custom samplers draw what they would have.
-        if len(record.ranks) != comm.size and comm.rank != 0:
-            randomness.branch(own["random"], f"{comm.rank} of {comm.size}")
+def _saves_on_exception(owner: Any) -> bool:
+    default = getattr(owner, "save_on_exception", hasattr(owner, "ckpt_path"))
+    return bool(default) or is_users(owner, "on_exception")

@@ -2,21 +2,19 @@
 
 An epoch's order is one list of samples, padded to a multiple of the world size; a position is a
 place in it. A batch is what the Trainer counts: a stretch of positions, over all ranks. A share is
-the part of a batch that one rank runs at once. The layout remembers how the first run cut the
-order, so that any number of ranks can form the same batches.
+the part of a batch that one rank runs at once, and all ranks take as many turns at a share. The
+batching remembers how the first run cut the order, so that any number of ranks can form the same
+batches. To deal is to hand out those batches in shares.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
 class Share(NamedTuple):
     positions: range
     weight: float  # of the share's mean loss, when gradients are averaged over the ranks
-    some_empty: bool  # whether any rank has no samples in this turn
-
-
-WHOLE = Share(range(0), 1.0, False)  # a batch as the user's loader makes it
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,7 +22,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Batching:
     ranks: int
     batch_size: int
     # Positions per batch. It is ranks * batch_size until the user trades batch size for
@@ -47,12 +45,17 @@ class Remainder:
 
 @dataclass(frozen=True)
 class Epoch:
-    layout: Layout
+    """One loader's batches."""
+
+    batching: Batching
     end: int
     remainder: Remainder | None = None
 
     def __len__(self) -> int:
-        return ceil_div(self.end, self.layout.width)
+        return ceil_div(self.end, self.batching.width)
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def last_position(self) -> int:
@@ -60,30 +63,69 @@ class Epoch:
 
     def position(self, batch: int) -> int:
         rest = self.remainder or Remainder(0, 0, self.end)
-        return min(rest.end, rest.first_position + (batch - rest.first_batch) * self.layout.width)
+        return min(rest.end, rest.first_position + (batch - rest.first_batch) * self.batching.width)
 
-    def shares(self, batch: int, rank: int, size: int, limit: int) -> list[Share]:
-        """As few as possible of at most `limit` samples each, and as many on every rank."""
-        shares = []
-        for stretch, numerator, denominator in self._equal_weights(batch):
-            turns = ceil_div(len(stretch), size * limit)
-            for turn in range(turns):
-                dealt = stretch[len(stretch) * turn // turns : len(stretch) * (turn + 1) // turns]
-                mine = dealt[rank::size]
-                weight = size * len(mine) * numerator / denominator
-                shares.append(Share(mine, weight, len(dealt) < size))
-        return shares
+    def stretch(self, batch: int) -> range:
+        return range(self.position(batch), self.position(batch + 1))
 
-    def _equal_weights(self, batch: int) -> list[tuple[range, int, int]]:
+    def equal_weights(self, batch: int) -> list[tuple[range, int, int]]:
         """The batch in stretches, each with its samples' weight in the batch as a fraction."""
-        begin, end = self.position(batch), self.position(batch + 1)
+        whole = self.stretch(batch)
         if self.remainder is not None:
-            return [(range(begin, end), 1, end - begin)]
+            return [(whole, 1, len(whole))]
         # Samples weighed more in the first run's short last micro-batch.
-        ranks, batch_size, width = self.layout.ranks, self.layout.batch_size, self.layout.width
-        short = self.end // ranks % batch_size
+        ranks, width = self.batching.ranks, self.batching.width
+        short = self.end // ranks % self.batching.batch_size
         edge = self.end - short * ranks
         return [
-            (range(begin, min(end, edge)), 1, width),
-            (range(max(begin, edge), end), batch_size, width * short),
+            (range(whole.start, min(whole.stop, edge)), 1, width),
+            (range(max(whole.start, edge), whole.stop), self.batching.batch_size, width * short),
+        ]
+
+
+@dataclass(frozen=True)
+class Deal:
+    """The batches of all training loaders, for `size` ranks."""
+
+    epochs: tuple[Epoch, ...]
+    size: int
+    limit: int  # the most samples in a share of a lone loader
+
+    def shares(self, batch: int, rank: int, loader: int = 0) -> list[Share]:
+        if len(self.epochs) > 1:
+            return self._joint_shares(batch, rank, loader)
+        shares = []
+        for stretch, numerator, denominator in self.epochs[0].equal_weights(batch):
+            turns = ceil_div(len(stretch), self.size * self.limit)
+            for turn in range(turns):
+                dealt = stretch[len(stretch) * turn // turns : len(stretch) * (turn + 1) // turns]
+                mine = dealt[rank :: self.size]
+                shares.append(Share(mine, self.size * len(mine) * numerator / denominator))
+        return shares
+
+    def most_turns(self) -> int:
+        ends = {0, *(max(0, len(epoch) - 1) for epoch in self.epochs)}
+        return max(len(self.shares(batch, 0)) for batch in ends)
+
+    def next_epoch(self) -> "Deal":
+        return replace(self, epochs=tuple(replace(e, remainder=None) for e in self.epochs))
+
+    def _joint_shares(self, batch: int, rank: int, loader: int) -> list[Share]:
+        """One loss covers all loaders, so a share takes the same fraction of each one's batch.
+
+        It is a batch of one of the first run's ranks, or one of several equal pieces of that.
+        """
+        ranks = self.epochs[0].batching.ranks
+        stretches = [epoch.stretch(batch % max(1, len(epoch))) for epoch in self.epochs]
+        common = math.gcd(*(len(stretch) // ranks for stretch in stretches))
+        pieces = min(
+            (count for count in range(1, self.size + 1) if common % count == 0),
+            key=lambda count: ceil_div(ranks * count, self.size) / count,
+        )
+        total = ranks * pieces
+        return [
+            Share(stretches[loader][piece::total], self.size / total)
+            if piece < total
+            else Share(range(0), 0.0)
+            for piece in range(rank, ceil_div(total, self.size) * self.size, self.size)
         ]

@@ -1,0 +1,114 @@
+"""Mixins for saving and loading, at the places that all ranks pass."""
+
+from typing import Any
+
+import fsspec
+from typing_extensions import override
+
+from fusedcomm.lightning.private import progress
+from fusedcomm.lightning.private.names import Base
+from fusedcomm.lightning.resume import own_state, undo
+from fusedcomm.lightning.resume.record import Record
+from fusedcomm.lightning.resume.run import Resuming, is_users
+from fusedcomm.training.state import broadcast_object
+
+
+class Saving(Base):
+    """For the Trainer itself."""
+
+    @override
+    def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        with self.strategy.together(filepath):
+            super().save_checkpoint(filepath, *args, **kwargs)
+
+    @override
+    def _run_stage(self) -> Any:
+        self.fit_loop.is_the_fit = self.state.fn == "fit"  # the Tuner runs that loop too
+        return super()._run_stage()
+
+
+class Checkpoints(Base):
+    @override
+    def dump_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = super().dump_checkpoint(*args, **kwargs)
+        self.trainer.strategy.add_record(checkpoint, together=False)
+        return checkpoint
+
+    @override
+    def _parse_ckpt_path(self, *args: Any, **kwargs: Any) -> Any:
+        # Lightning looks for "last" among paths that have lost their protocol.
+        keepers = [
+            c for c in self.trainer.checkpoint_callbacks if hasattr(c, "_find_last_checkpoints")
+        ]
+        for keeper in keepers:
+            keeper._find_last_checkpoints = _LastWithProtocol(keeper)
+        try:
+            return super()._parse_ckpt_path(*args, **kwargs)
+        finally:
+            for keeper in keepers:
+                del keeper._find_last_checkpoints
+
+    @override
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        strategy = self.trainer.strategy
+        # Each rank has resolved "last" on its own disk, and only rank 0's answer counts.
+        path = broadcast_object(strategy.comm, checkpoint_path, 0, "ckpt_path")
+        with strategy.together(path):
+            super().resume_start(path, weights_only)
+        if self.trainer.state.fn == "fit" and (record := Record.read(self._loaded_checkpoint)):
+            _make_own(self._loaded_checkpoint, record, strategy.global_rank, strategy.world_size)
+
+    @override
+    def restore_model(self) -> None:
+        # Lightning widens the module only later, when the saved weights have been rounded.
+        if self._loaded_checkpoint and self.trainer.precision == "64-true":
+            self.trainer.precision_plugin.convert_module(self.trainer.lightning_module)
+        super().restore_model()
+
+    @override
+    def _restore_modules_and_callbacks(self, *args: Any, **kwargs: Any) -> None:
+        trainer, loaded = self.trainer, []
+        with undo.noting_loads([trainer.lightning_module, *trainer.callbacks], loaded):
+            super()._restore_modules_and_callbacks(*args, **kwargs)
+        checkpoint = self._loaded_checkpoint
+        if trainer.state.fn != "fit" or "fit_loop" not in checkpoint.get("loops", ()):
+            return
+        loop, module, data = (
+            checkpoint["loops"]["fit_loop"],
+            trainer.lightning_module,
+            trainer.datamodule,
+        )
+        trainer.strategy.run.resuming = Resuming(
+            Record.read(checkpoint) or Record(progress.stock_point(loop)),
+            loop.get("state_dict", {}).get("combined_loader", []),
+            type(data).__qualname__ in checkpoint or is_users(module, "on_load_checkpoint"),
+            [(owner, name) for owner, name in loaded if is_users(owner, "on_load_checkpoint")],
+        )
+        trainer.strategy.run.feed.hold(True)
+        trainer.fit_loop._combined_loader = None  # in case setup() has asked for it
+
+    @override
+    def restore(self, *args: Any, **kwargs: Any) -> None:
+        """The Tuner goes back with this, perhaps while the user's checkpoint is half restored."""
+        earlier = self._loaded_checkpoint, self._ckpt_path
+        super().restore(*args, **kwargs)
+        if earlier[0]:
+            self._loaded_checkpoint, self._ckpt_path = earlier
+
+
+class _LastWithProtocol:
+    def __init__(self, keeper: Any) -> None:
+        self._find, self._keeper = keeper._find_last_checkpoints, keeper
+
+    def __call__(self, trainer: Any) -> set[str]:
+        folder = str(self._keeper.dirpath or "")
+        if fsspec.utils.get_protocol(folder) == "file":
+            return set(self._find(trainer))
+        return {f"{folder.rstrip('/')}/{path.rpartition('/')[2]}" for path in self._find(trainer)}
+
+
+def _make_own(checkpoint: dict[str, Any], record: Record, rank: int, size: int) -> None:
+    """Changes rank 0's checkpoint into this rank's."""
+    if rank and len(record.optimizer_states) == size - 1:
+        checkpoint["optimizer_states"] = record.optimizer_states[rank - 1]
+    own_state.apply_patches(checkpoint, record.for_rank(rank, size).get("patches", []))

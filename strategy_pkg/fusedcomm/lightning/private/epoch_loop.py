@@ -1,0 +1,87 @@
+"""A mixin for the loop over an epoch's batches. It reports what happens to the position."""
+
+from typing import Any
+
+from typing_extensions import override
+
+from fusedcomm.lightning.private import progress
+from fusedcomm.lightning.private.names import Base, lightning
+from fusedcomm.lightning.private.turns import advance_in_turns
+
+
+class EpochLoop(Base):
+    own_attributes = ("resumption",)
+
+    resumption: Any = None  # until the first batch after it
+    validation_due: bool | None = None  # overrules Lightning's own reckoning
+
+    @override
+    def run(self, data_fetcher: Any) -> None:
+        try:
+            super().run(data_fetcher)
+        finally:
+            self.resumption = None
+
+    @override
+    def reset(self) -> None:
+        if self.resumption is None or not self.resumption.point.in_epoch:
+            super().reset()
+
+    @override
+    def on_run_start(self, data_fetcher: Any) -> None:
+        super().on_run_start(data_fetcher)
+        if self.resumption is not None:
+            self.resumption.enter_epoch()
+
+    @override
+    def advance(self, data_fetcher: Any) -> None:
+        strategy = self.trainer.strategy
+        strategy.run.position.batch_starts()
+        if self.resumption is not None:
+            # Only for hooks to see. With no validation due, Lightning makes nothing of it.
+            self._restarting, self.resumption = self.trainer.fit_loop.restarting, None
+        self.validation_due = False if self._restarting else None
+        try:
+            with strategy.timing.step():
+                if strategy.run.feed.deal is None:
+                    super().advance(data_fetcher)
+                else:
+                    advance_in_turns(self, data_fetcher)
+        finally:
+            self.validation_due = None
+
+    @override
+    def _broadcast_sigterm_tensor(self) -> None:
+        pass  # `on_advance_end` has done this, for a signal to any rank
+
+    @override
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        if self.validation_due is not None:
+            return self.validation_due
+        return bool(super()._should_check_val_fx(data_fetcher))
+
+    @override
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        trainer = self.trainer
+        position, signals = trainer.strategy.run.position, trainer._signal_connector
+        position.batch_ended()
+        due = self._should_check_val_fx(data_fetcher)
+        timed = trainer._val_check_time_interval is not None  # the ranks' clocks differ
+        agreed = signals.act_together(after_batch=True, validates=due if timed else None)
+        due = agreed if timed else due
+        if due:
+            progress.raise_if_terminated(trainer)
+            position.validation_starts(not trainer.should_stop or progress.validation_due(trainer))
+        self.validation_due = due
+        try:
+            super().on_advance_end(data_fetcher)
+        except lightning(trainer, "SIGTERMException"):  # which it raises last of all
+            position.validation_ended()
+            raise
+        finally:
+            self.validation_due = None
+        position.validation_ended()
+        if due:
+            signals.act_together()
+            if not self._is_training_done:
+                progress.raise_if_terminated(trainer)

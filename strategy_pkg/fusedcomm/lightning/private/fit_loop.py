@@ -1,0 +1,176 @@
+"""A mixin for the loop over epochs. It reports what happens to the position."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from typing_extensions import override
+
+from fusedcomm.comm.gather import allgather_object
+from fusedcomm.lightning.mixins import extend
+from fusedcomm.lightning.private import progress
+from fusedcomm.lightning.private.data import Fetcher, TrainingData
+from fusedcomm.lightning.private.names import Base, lightning
+from fusedcomm.lightning.private.resumption import Resumption, shape_feed
+from fusedcomm.lightning.resume import randomness, undo
+from fusedcomm.lightning.resume.feed import Feed
+from fusedcomm.lightning.resume.run import Run
+from fusedcomm.lightning.resume.source import length_of
+
+
+class FitLoop(Base):
+    own_attributes = ("resumption", "untuned")
+
+    _combined_loader: Any
+    is_the_fit = False  # whether the next `run` is the user's fit, and not a trial of the Tuner's
+    is_running = False
+    resumption: Resumption | None = None  # until the first epoch after it starts
+    untuned: undo.Attributes | None = None
+
+    @property
+    def current(self) -> Run:
+        run: Run = self.trainer.strategy.run
+        return run
+
+    @override
+    def setup_data(self) -> None:
+        run = self.current
+        if self.trainer.state.fn != "fit" or run is None:
+            super().setup_data()
+            return
+        if self._combined_loader is not None and (run.resuming or not self._should_reload_train_dl):
+            return
+        if run.resuming is None:
+            run.random_at["load"] = randomness.capture()
+        else:
+            saved = run.resuming.record.for_rank(run.comm.rank, run.comm.size)
+            run.random_at["load"] = saved.get("random_at", {}).get("load")
+            self._combined_loader_states_to_load = []  # they are loaded with the position
+        source = self._data_source
+        self._data_source = TrainingData(source, self.trainer)
+        try:
+            with randomness.rewound(run.random_at["load"]) if run.resuming else nullcontext():
+                super().setup_data()
+        finally:
+            self._data_source = source
+        if self._data_fetcher is not None and self._combined_loader is not None:
+            self.end_at_shortest()
+            run.batches_per_epoch = self.max_batches
+            if run.feed.may_deal:  # not the fetcher for `dataloader_iter`
+                extend(self._data_fetcher, Fetcher)
+                self._data_fetcher.feed = run.feed
+
+    def open_feed(self, combined: Any) -> Feed:
+        """Lightning has prepared the loaders, and has yet to ask for their joint length."""
+        run, trainer = self.current, self.trainer
+        run.feed.open(combined.flattened)
+        shape_feed(run)
+        loaders, limits = [source.loader for source in run.feed.sources], list(combined.limits)
+        for number, loader in enumerate(loaders):
+            if loader is not combined.flattened[number]:
+                parse = lightning(trainer, "_parse_num_batches")
+                limits[number] = parse(
+                    trainer.state.stage, length_of(loader), trainer.limit_train_batches
+                )
+        combined.flattened, combined.limits = loaders, limits
+        return run.feed
+
+    def end_at_shortest(self) -> None:
+        trainer, loader = self.trainer, self._combined_loader
+        lengths = allgather_object(self.current.comm, self.max_batches, "the epoch's length")
+        if min(lengths) == max(lengths):
+            return
+        self.current.feed.warn_uneven([r for r, n in enumerate(lengths) if n == min(lengths)])
+        self.max_batches = self._data_fetcher.length = min(lengths)
+        loader.limits = [min(limit, self.max_batches) for limit in loader.limits]
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+            trainer.val_check_batch = max(1, int(self.max_batches * trainer.val_check_interval))
+
+    @override
+    def run(self) -> None:
+        run, is_the_fit, self.is_the_fit = self.current, self.is_the_fit, False
+        if not is_the_fit:
+            with self.on_trial():
+                super().run()
+            return
+        run.note_beginning()
+        if self.untuned is not None:
+            run.attributes = undo.changed_numbers(self.untuned, undo.attributes_of(run.module))
+        self.untuned, self.is_running = None, True
+        try:
+            self.resumption = Resumption.place(run)
+            super().run()
+        finally:
+            self.resumption, self.is_running = None, False
+            run.position.fit_ends()
+        # A rank that waits in a collective of its own must meet a call, or it would only time out.
+        run.comm.barrier("the end of training")
+        self.trainer.strategy.timing.report(self.trainer)
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """A resume that is under way waits for the Tuner."""
+        run, was_running = self.current, self.is_running
+        resuming, run.resuming, self.is_running = run.resuming, None, True
+        if not was_running and self.untuned is None:
+            self.untuned = undo.attributes_of(run.module)
+        if resuming is not None:
+            self._combined_loader = None
+        run.feed.hold(False)
+        try:
+            yield
+        finally:
+            run.resuming, self.is_running = resuming, was_running
+            run.feed.hold(resuming is not None)
+
+    @property
+    @override
+    def done(self) -> bool:
+        point = self.resumption and self.resumption.point
+        if point and point.batch_unfinished and not point.stopped:
+            return False  # the last step was taken, but not what follows it
+        return bool(super().done)
+
+    @override
+    def on_advance_start(self) -> None:
+        run, resumption, self.resumption = self.current, self.resumption, None
+        run.look_around()
+        self.epoch_loop.resumption = resumption
+        if resumption is not None and resumption.point.in_epoch:
+            super().on_advance_start()  # which calls no hook in the middle of an epoch
+            resumption.go_on()
+        else:
+            if resumption is not None:
+                resumption.go_on()
+                if self.done:  # as a hook that was still owed may decide
+                    raise StopIteration
+            run.position.epoch_starts()
+            self.trainer._signal_connector.act_together()
+            progress.raise_if_terminated(self.trainer)
+            self.setup_data()
+            before, run.random_at["epoch"] = undo.attributes_of(run.module), run.random()
+            with resumption.keeping_rates() if resumption else nullcontext():
+                super().on_advance_start()
+            changed = undo.changed_numbers(before, undo.attributes_of(run.module))
+            run.attributes = undo.merge_attributes(run.attributes, changed)
+        self.trainer.strategy.parallel.follow_module()
+
+    @override
+    def on_advance_end(self) -> None:
+        run, loop, trainer = self.current, self.epoch_loop, self.trainer
+        self._restarting = False  # or Lightning would leave out the plateau schedulers
+        trainer.strategy.parallel.check()
+        if run.feed.deal is not None:
+            loop._results.fill_in({None}, "the end of the epoch")
+        stopped = trainer.should_stop or 0 <= self.max_steps <= trainer.global_step
+        if stopped and not loop._num_ready_batches_reached():
+            run.position.training_stops()
+        run.position.epoch_ends()
+        try:
+            super().on_advance_end()
+        except lightning(trainer, "SIGTERMException"):  # which it raises last of all
+            run.position.epoch_ended()
+            raise
+        run.position.epoch_ended()
+        trainer._signal_connector.act_together()
+        progress.raise_if_terminated(trainer)

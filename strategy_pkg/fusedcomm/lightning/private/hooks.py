@@ -1,0 +1,91 @@
+"""Which of the user's hooks have run, and calling those that a resumed run owes."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from typing_extensions import override
+
+from fusedcomm.lightning.private.names import Base, lightning
+from fusedcomm.lightning.resume.position import Stage
+from fusedcomm.lightning.resume.run import is_users
+
+MODULE = "the LightningModule"
+# The round of hooks that ends each stage.
+ROUNDS: dict[Stage, str] = {
+    "stepped": "on_train_batch_end",
+    "trained": "on_train_batch_end",
+    "validated": "on_validation_end",
+    "epoch_end": "on_train_epoch_end",
+}
+_STAGES = {hook: stage for stage, hook in ROUNDS.items()}
+_ENDINGS = tuple(_STAGES)
+
+
+class Profiler(Base):
+    """Lightning tells its profiler of every hook that it is about to call, and nobody else."""
+
+    own_attributes = ("watched",)
+
+    @override
+    def profile(self, action_name: str) -> Any:
+        if action_name.endswith(_ENDINGS) and action_name[0] == "[":
+            trainer = self.watched
+            if trainer.fit_loop.is_running and not trainer.sanity_checking:
+                trainer.strategy.run.position.hook_starts(_STAGES[action_name.rpartition(".")[2]])
+        return super().profile(action_name)
+
+
+def owners_of(trainer: Any, hook: str) -> list[tuple[str, Any]]:
+    """In the order of the calls, by name. None stands for one that a resumed run need not call."""
+    watching = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+    late = [c for c in trainer.callbacks if c in watching and hook == "on_train_epoch_end"]
+    order = [*(c for c in trainer.callbacks if c not in late), trainer.lightning_module, *late]
+    idle = [*trainer.checkpoint_callbacks, trainer.progress_bar_callback]
+    return [
+        (
+            getattr(owner, "state_key", MODULE),
+            owner if owner not in idle and _acts(owner, hook) else None,
+        )
+        for owner in order
+    ]
+
+
+def call_apart(trainer: Any, owner: Any, hook: str, *args: Any) -> list[str]:
+    """Calls one hook outside its usual place. Returns what is inexact if it cannot run there."""
+    module, previous = trainer.lightning_module, trainer.lightning_module._current_fx_name
+    module._current_fx_name = hook
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the first run has shown them
+            getattr(owner, hook)(*([] if owner is module else [trainer, module]), *args)
+    except Exception as error:
+        if trainer.strategy.comm.failure():
+            raise
+        return [f"{type(owner).__name__}.{hook} could not be run on resuming ({error!r})."]
+    finally:
+        module._current_fx_name = previous
+    return []
+
+
+def call_round(trainer: Any, hook: str, *args: Any) -> Any:
+    """All callbacks and then the module, whose answer it returns."""
+    lightning(trainer, "_call_callback_hooks")(trainer, hook, *args)
+    return lightning(trainer, "_call_lightning_module_hook")(trainer, hook, *args)
+
+
+@contextmanager
+def users_callbacks(trainer: Any, hook: str) -> Iterator[list[Any]]:
+    """Leaves out Lightning's own, which count or time whole batches."""
+    everyone = trainer.callbacks
+    trainer.callbacks = [callback for callback in everyone if is_users(callback, hook)]
+    try:
+        yield trainer.callbacks
+    finally:
+        trainer.callbacks = everyone
+
+
+def _acts(owner: Any, hook: str) -> bool:
+    name = getattr(getattr(owner, hook), "__qualname__", "")
+    return is_users(owner, hook) or name not in (f"Callback.{hook}", f"ModelHooks.{hook}")

@@ -1,0 +1,116 @@
+"""What we need of Lightning beyond its public API, and the check that it is all there."""
+
+import importlib
+import operator
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from packaging.version import Version
+
+from fusedcomm.lightning.mixins import Mixin
+
+if TYPE_CHECKING:
+    Base = Any  # a mixin meets its other base class only at run time
+else:
+    Base = Mixin
+
+OLDEST = Version("2.6")
+
+# Functions and classes, with the modules that have them.
+IMPORTED = {
+    "CombinedLoader": "utilities.combined_loader",
+    "LearningRateFinder": "callbacks",
+    "SIGTERMException": "utilities.exceptions",
+    "_call_callback_hooks": "trainer.call",
+    "_call_lightning_module_hook": "trainer.call",
+    "_call_strategy_hook": "trainer.call",
+    "_parse_num_batches": "trainer.connectors.data_connector",
+    "_set_sampler_epoch": "loops.fit_loop",
+    "_update_dataloader": "utilities.data",
+    "is_param_in_hook_signature": "utilities.signature_utils",
+}
+# Attributes that we read or set, by their owner's path from the Trainer. Overridden methods are
+# those that a mixin marks as such.
+USED = {
+    "": "_results _val_check_time_interval",
+    "_checkpoint_connector": "_ckpt_path _loaded_checkpoint",
+    "_data_connector": "_requires_distributed_sampler",
+    "_logger_connector": "_callback_metrics _first_loop_iter",
+    "_signal_connector": "_register_signal",
+    "fit_loop": """_combined_loader _combined_loader_states_to_load _data_fetcher _data_source
+        _last_train_dl_reload_epoch _restarting _should_reload_train_dl is_resuming""",
+    "fit_loop.epoch_loop": """_batches_that_stepped _build_kwargs _is_training_done
+        _num_ready_batches_reached on_iteration_done update_lr_schedulers""",
+    "fit_loop.epoch_loop.automatic_optimization": "_make_closure",
+    "fit_loop.epoch_loop.val_loop": "_has_run _is_sequential _last_val_dl_reload_epoch",
+    "strategy": "_configure_launcher _layer_sync",
+    "strategy.lightning_module": "_current_fx_name _on_before_batch_transfer _trainer",
+}
+# Those of objects that exist only later. Reading one that is gone raises.
+USED_LATER = """_backward_sync_control _computed _consumed _find_last_checkpoints _forward_cache
+    _idx _iterator _mode _sampler"""
+
+
+def lightning(trainer: Any, name: str) -> Any:
+    """From whichever of Lightning's two packages the Trainer comes."""
+    return _imported(_package_of(trainer.strategy.__class__), name)
+
+
+def follow(trainer: Any, path: str) -> Any:
+    return operator.attrgetter(path)(trainer) if path else trainer
+
+
+def check_version(strategy: type) -> None:
+    package = _package_of(strategy)
+    version = importlib.import_module(package).__version__
+    if Version(version).release < OLDEST.release:
+        distribution = package.partition(".")[0].replace("_", "-")
+        raise RuntimeError(
+            f"fusedcomm needs {package} {OLDEST} or later, and this is {version}. "
+            f"Run: pip install '{distribution}>={OLDEST}'"
+        )
+
+
+def check(trainer: Any, mixins: dict[str, type]) -> None:
+    """An override whose base method is gone would never run, and nothing would say so."""
+    package = _package_of(trainer.strategy.__class__)
+    missing = [name for name in IMPORTED if _imported(package, name) is None]
+    wanted = [(path, name) for path, names in USED.items() for name in names.split()]
+    wanted += [(path, name) for path, mixin in mixins.items() for name in overrides(mixin)]
+    for path, name in wanted:
+        try:
+            owner = follow(trainer, path)
+        except AttributeError:
+            owner = object()
+        kind = getattr(owner, "extended_from", type(owner))
+        if owner is not None and not (
+            hasattr(kind, name) or name in getattr(owner, "__dict__", ())
+        ):
+            missing.append(f"trainer.{path}.{name}".replace("..", "."))
+    if missing:
+        version = importlib.import_module(package).__version__
+        raise RuntimeError(
+            f"fusedcomm cannot run on {package} {version}, which lacks {', '.join(missing)}. "
+            f"Upgrade fusedcomm, or install version {OLDEST} of Lightning."
+        )
+
+
+def overrides(mixin: type) -> list[str]:
+    members = ((name, value) for kind in mixin.__mro__ for name, value in vars(kind).items())
+    return [
+        name for name, value in members if hasattr(getattr(value, "fget", value), "__override__")
+    ]
+
+
+@cache
+def _package_of(strategy: Any) -> str:
+    modules = (kind.__module__ for kind in strategy.__mro__ if kind.__name__ == "DDPStrategy")
+    return str(list(modules)[-1].partition(".strategies")[0])
+
+
+@cache
+def _imported(package: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(f"{package}.{IMPORTED[name]}"), name, None)
+    except ImportError:
+        return None

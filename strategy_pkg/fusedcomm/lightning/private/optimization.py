@@ -1,0 +1,56 @@
+"""Mixins for the loops that run one training_step."""
+
+from typing import Any
+
+from lightning_utilities.core.rank_zero import WarningCache
+from torch import Tensor
+from typing_extensions import override
+
+from fusedcomm.lightning.private.names import Base
+from fusedcomm.lightning.resume import plain
+
+_warnings = WarningCache()
+
+
+class Optimization(Base):
+    @override
+    def run(self, *args: Any) -> Any:
+        run = self.trainer.strategy.run
+        look = run.watch_batch(self.trainer.fit_loop.epoch_loop.batch_idx)
+        output = self.output_of(super().run(*args))
+        look()
+        # For an on_train_batch_end that only a resumed run gets to call.
+        numbers = ((k, v) for k, v in output.items() if plain.is_scalar(v) or _is_number(v))
+        run.outputs = {k: v.detach() if isinstance(v, Tensor) else v for k, v in numbers}
+        return output
+
+    def output_of(self, output: dict[str, Any]) -> dict[str, Any]:
+        return output
+
+
+class AutomaticOptimization(Optimization):
+    def output_of(self, output: dict[str, Any]) -> dict[str, Any]:
+        if not self.trainer.strategy.steps.skipped:
+            return output
+        _warnings.warn(
+            "`training_step` returned `None`. If this was on purpose, ignore this warning..."
+        )
+        return {}
+
+    def accumulate(self, optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
+        """Like `run`, for a share that is not the batch's last."""
+        closure = self._make_closure(kwargs, optimizer, batch_idx)
+        with self.trainer.strategy.block_backward_sync():
+            closure()
+        self.trainer.strategy.run.holds_gradients = True
+        return self.output_of(closure.consume_result().asdict())
+
+    @override
+    def _make_zero_grad_fn(self, batch_idx: int, optimizer: Any) -> Any:
+        run = self.trainer.strategy.run
+        held, run.holds_gradients = run.holds_gradients, False
+        return None if held else super()._make_zero_grad_fn(batch_idx, optimizer)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1

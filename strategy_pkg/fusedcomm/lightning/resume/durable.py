@@ -1,0 +1,53 @@
+"""Writes a local file so that its path holds one whole checkpoint at every moment."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import socket
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_ABANDONED_SECONDS = 3600  # since the last write, for a file of another host
+
+
+def write_durably(checkpoint: dict[str, Any], path: Path) -> None:
+    """That holds after a kill or a power cut too, and while other jobs write to the same path."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".fusedcomm-{zlib.crc32(socket.gethostname().encode()):08x}-"
+    _remove_abandoned(path.parent, prefix)
+    partial = path.with_name(f"{prefix}{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(b"\0")  # which says that the lock has been taken
+            file.seek(0)
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+            partial.replace(path)
+    except BaseException as error:
+        partial.unlink(missing_ok=True)
+        if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own error
+            raise error.__context__ from None
+        raise
+    folder = os.open(path.parent, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+        os.fsync(folder)
+    os.close(folder)
+
+
+def _remove_abandoned(folder: Path, own_prefix: str) -> None:
+    """What killed writers have left. A live one holds a lock, which other hosts may not see."""
+    for partial in folder.glob(".fusedcomm-*.partial"):
+        with contextlib.suppress(OSError), partial.open("rb+") as file:
+            status = os.fstat(file.fileno())
+            lock_tells = partial.name.startswith(own_prefix) and status.st_size
+            if lock_tells or time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()

@@ -1,0 +1,304 @@
+"""Loaders that fetch what a sampler names. They resume without loading what was skipped."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from fusedcomm._torch_private import copy_loader, iterate_with, running_workers
+from fusedcomm.comm import Communicator
+from fusedcomm.lightning.resume import orders, randomness
+from fusedcomm.lightning.resume.digests import digest_keys
+from fusedcomm.lightning.resume.passes import Counting, Parts, Pass, Saved, is_stateful, repeat
+from fusedcomm.lightning.resume.record import Shape
+from fusedcomm.lightning.resume.shares import Deal
+from fusedcomm.lightning.resume.source import Cursor, Source, comes_from, length_of
+from fusedcomm.lightning.resume.workers import WorkerStreams, batches_of_each
+from fusedcomm.training.state import broadcast_object
+
+_STOCK = ("torch", "torchdata", "lightning", "lightning_fabric")
+_STRIDED = ("DistributedSampler", "StatefulDistributedSampler", "DistributedSamplerWrapper")
+_WORKERS_LOST = "Random numbers that the loader's workers draw differ from here on."
+
+
+def is_indexed(loader: Any, comm: Communicator) -> bool:
+    """A subclass with its own `__iter__` may have started its sampler long ago, or on a thread."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    if is_stateful(loader) and (is_stateful(loader.dataset) or not _is_strided(loader, comm)):
+        return False  # its own state knows more than its sampler
+    return comes_from(type(loader).__iter__, "torch", "torchdata")
+
+
+def _is_strided(loader: Any, comm: Communicator) -> bool:
+    batches = loader.batch_sampler
+    sampler: Any = getattr(batches, "sampler", None)
+    return (
+        type(batches).__name__ == "BatchSampler"
+        and type(sampler).__name__ in _STRIDED
+        and all(comes_from(type(each), *_STOCK) for each in (batches, sampler))
+        and (sampler.num_replicas, sampler.rank) == (comm.size, comm.rank)
+    )
+
+
+class _Tap:
+    """Takes the sampler's place in the loader. For anyone but the Trainer, it is the sampler."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.tapped = sampler
+        self.keys: Callable[[], Iterator[Any]] | None = None
+        self.length: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tapped, name)
+
+    def __len__(self) -> int:
+        return len(self.tapped) if self.length is None else self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tapped) if self.keys is None else self.keys()
+
+    def __reduce__(self) -> Any:
+        return copy.copy, (self.tapped,)
+
+
+class _KeptPass(Pass):
+    """For a strided loader: keeps a small order, and shows torchdata the state that it expects."""
+
+    wrapper: Any = None
+
+    def __next__(self) -> Any:
+        keys = super().__next__()
+        if self.wrapper is not None and "order" not in self.saved:
+            self.saved["order"] = orders.for_file(orders.drawn_part(self.wrapper))
+        return keys
+
+    def state_dict(self) -> Any:
+        return self.items.state_dict() if is_stateful(self.items) else None
+
+    def load_state_dict(self, state: Any) -> None:
+        self.items.load_state_dict(state)
+
+
+class Indexed(Source):
+    def __init__(
+        self, loader: Any, comm: Communicator, unwrap: Callable[[Any], Any], may_deal: bool
+    ) -> None:
+        """`unwrap` finds the user's sampler inside Lightning's distributed one."""
+        self._comm = comm
+        self._slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler = sampler = getattr(loader, self._slot)
+        if isinstance(sampler, _Tap):  # from an earlier fit with the same CombinedLoader
+            self._sampler, loader = (
+                sampler.tapped,
+                copy_loader(loader, {self._slot: sampler.tapped}),
+            )
+        self._tap, inner = _Tap(self._sampler), getattr(self._sampler, "sampler", None)
+        found = [loader.sampler, self._sampler, inner, unwrap(inner), unwrap(loader.sampler)]
+        samplers = list({id(each): each for each in found if each is not None}.values())
+        theirs = [each for each in samplers if not comes_from(type(each), *_STOCK)]
+        parts = Parts(
+            randomness.generators_of([loader, *samplers, loader.dataset]),
+            [each if is_stateful(each) else Counting(each) for each in theirs],
+        )
+        size = getattr(self._sampler, "batch_size", None)
+        shape = Shape(
+            length_of(loader), length_of(loader.dataset), size if type(size) is int else None
+        )
+        if may_deal and _is_strided(loader, comm):
+            assert inner is not None
+            flags = not inner.drop_last, self._sampler.drop_last, unwrap(inner) is not None
+            shape = Shape(shape.length, len(inner.dataset), size, True, inner.seed, *flags)
+        super().__init__(loader, shape, parts)
+        self.deal: tuple[Deal, int] | None = None  # with this loader's number in it
+        self._workers: WorkerStreams | None = None
+        self._started_with: randomness.State | None = None  # from which workers get their seeds
+        self._loaded: list[int] = []  # by each worker, before this pass
+        self._drawn: list[Saved] = []  # the passes behind the order that is being dealt
+        self._skipped = 0  # batches of this pass that no worker was given
+
+    def set_seed(self, seed: int) -> None:
+        self._sampler.sampler.seed = seed
+        self.shape = replace(self.shape, seed=seed)
+
+    def set_length(self, length: int) -> None:
+        """The user's own loader stays as it is."""
+        if length != len(self.loader):
+            self._tap.length = length
+            self.loader = copy_loader(self.loader, {self._slot: self._tap})
+
+    def describe(self, cursor: Cursor, finished: bool) -> tuple[Saved, list[str]]:
+        entry, inexact = super().describe(cursor, finished)
+        if None in entry["states"]:
+            inexact.append("A sampler's state_dict holds objects that a checkpoint cannot.")
+        if cursor.current is not self._pass or cursor.taken != self.taken:
+            entry["states"] = None  # it has moved on since
+        entry["drawn"] = cursor.more["drawn"] if self._comm.rank == 0 else []
+        workers, loaded, skipped, entry["started_with"] = cursor.more["workers"]
+        if workers is None or (finished and not self.loader.persistent_workers):
+            return entry, inexact
+        count = cursor.taken - cursor.taken % workers.workers
+        if finished and cursor.current is not None:
+            count = cursor.current.count
+        now = batches_of_each(workers.workers, count - skipped)
+        entry["workers"] = workers.after([a + b for a, b in zip(loaded, now, strict=True)])
+        if entry["workers"] is None:
+            inexact.append(_WORKERS_LOST)
+        return entry, inexact
+
+    def seek(self, entry: Saved, own: bool, live: bool) -> list[str]:
+        taken, saved = entry["taken"], entry.get("pass") or {}
+        if not live:
+            if own and saved and self.parts.stateful:  # which leaves the samplers as they were left
+                repeat(self._begin, self.parts, saved, taken)
+            self._start_at(entry, own, None, taken, 0)
+            return self._workers_lost(entry, own)
+        # The workers take their turns from the first one on, so a few batches may be loaded again.
+        again = taken % max(1, self.loader.num_workers) if own and entry.get("workers") else 0
+        if not own:
+            saved = {name: saved[name] for name in ("start", "states") if name in saved}
+        elif again:
+            saved = saved | {"last": None}
+        placed, found = self._find(entry, saved, taken - again)
+        self._pass = placed
+        self._start_at(entry, own, lambda: placed, taken, taken - placed.count)
+        lost = (
+            f"{type(self._sampler).__name__} gave another order than before the checkpoint, so "
+            "this epoch will repeat some samples and miss others. Seed it from set_epoch()."
+        )
+        return [lost] * (not found) + self._workers_lost(entry, own)
+
+    def _find(self, entry: Saved, saved: Saved, count: int) -> tuple[Pass, bool]:
+        """A pass that goes on after `count` batches, or after the entry's own number of them."""
+        # A sampler of the user's may have been told its place already, by a DataModule.
+        told = entry["told"] and bool(self.parts.stateful)
+        placed, found = repeat(self._begin, self.parts, saved, 0 if told and not saved else count)
+        if saved.get("order") is not None and not (found and "first" in saved):
+            keys, size = orders.from_file(saved["order"]), self._sampler.batch_size
+            starts = range(count * size, len(self.loader) * size, size)
+            placed.go_on_from((keys[at : at + size] for at in starts), count)
+            placed.saved |= saved
+            return placed, True
+        if placed.count != count:
+            if entry.get("states") and not all(
+                isinstance(p, Counting) for p in self.parts.stateful
+            ):
+                self.parts.load(entry["states"])
+                placed, told = self._begin(), True
+            placed.saved |= saved
+            placed.count, found = entry["taken"], told and not self.loader.num_workers
+        return placed, found
+
+    def seek_dealt(
+        self, entry: Saved, passes: list[Saved], batch_size: int, live: bool
+    ) -> list[str]:
+        """A collective. `passes` are the saved ranks' own, if their order still fits the data."""
+        order, wanted = None, self.shape.draws and (entry["taken"] if live else self.parts.stateful)
+        wanted = wanted or (live and self.shape.draws and passes)
+        if wanted and passes and self._comm.rank == 0:
+            order = orders.redraw(self._sampler, self.parts, passes, batch_size)
+        if wanted and live:
+            order = broadcast_object(self._comm, order, 0, "the epoch's order")
+        keys = partial(self._dealt_keys, entry["taken"], order, passes) if live else None
+        self._start_at(entry, False, keys, entry["taken"], 0)
+        lost = (
+            "The sampler's order cannot be drawn again, so this epoch repeats and misses samples."
+        )
+        return [lost] * bool(wanted and live and order is None) + self._workers_lost(entry, False)
+
+    def _start_at(
+        self, entry: Saved, own: bool, keys: Callable[[], Any] | None, taken: int, again: int
+    ) -> None:
+        """Without `keys`, it only starts those workers that the saved run had running."""
+        if keys is not None or (self.loader.persistent_workers and entry.get("started_with")):
+            if is_stateful(self.loader):  # the sampler knows the place, so no state may move it on
+                self.loader.load_state_dict({})
+                self.loader.next_iter_state = None
+            if started_with := entry.get("started_with"):
+                randomness.restore(started_with, self.parts.generators)
+            if keys is None:
+                self._pass = None
+            batches = self._iterate(
+                keys or partial(iter, ()), entry.get("workers") if own else None
+            )
+            self._skipped = taken - again if keys else 0
+            if keys is not None:
+                self._go_on(batches, taken)
+                for _ in itertools.islice(batches, again):
+                    pass
+        self.parts.catch_up(entry.get("states") if own or keys is None or self.deal else None)
+
+    def _workers_lost(self, entry: Saved, own: bool) -> list[str]:
+        return [_WORKERS_LOST] * bool(entry.get("workers") and not own)
+
+    def _open(self) -> Iterator[Any]:
+        self._batches = None
+        return self._iterate(partial(self._dealt_keys, 0) if self.deal else self._own_keys)
+
+    def _iterate(self, keys: Callable[[], Iterator[Any]], states: Any = None) -> Iterator[Any]:
+        loader, swapped = self.loader, {self._slot: self._tap}
+        if running_workers(loader):
+            given = self._pass.count - self._skipped if self._pass else 0
+            more = batches_of_each(len(self._loaded), given)
+            self._loaded = [a + b for a, b in zip(self._loaded, more, strict=True)]
+        elif loader.num_workers:
+            self._workers = WorkerStreams(loader, states)
+            self._started_with = randomness.capture(self.parts.generators)
+            self._loaded = [0] * loader.num_workers
+            swapped |= {"collate_fn": self._workers.collate, "worker_init_fn": self._workers.init}  # type: ignore[dict-item]
+        self._tap.keys, self._skipped = keys, 0
+        try:
+            return iterate_with(loader, self._tap, swapped)
+        finally:
+            self._tap.keys = None
+
+    def _more(self, lasting: bool) -> dict[str, Any]:
+        workers = self._workers, self._loaded, self._skipped, self._started_with
+        return {"workers": workers, "drawn": list(self._drawn)}
+
+    def _own_keys(self) -> Iterator[Any]:
+        self._pass, self._drawn = self._begin(), []
+        return self._pass
+
+    def _begin(self) -> Pass:
+        ahead = self.loader.num_workers * (self.loader.prefetch_factor or 0) + 1
+        kind = _KeptPass if self.shape.strided or is_stateful(self.loader) else Pass
+        made = kind(self._sampler, self.parts, digest_keys, ahead, self._seed_of_pass())
+        if isinstance(made, _KeptPass) and self._order_is_saved:
+            made.wrapper = self._sampler.sampler
+        return made
+
+    @property
+    def _order_is_saved(self) -> bool:
+        return self.shape.draws and (self.shape.samples or 0) <= orders.MOST_SAVED
+
+    def _dealt_keys(
+        self, first: int, order: list[Any] | None = None, passes: list[Saved] | None = None
+    ) -> Iterator[list[Any]]:
+        """Rank 0 draws a user's order for all, since the ranks' random streams have parted."""
+        assert self.deal is not None
+        (deal, number), comm = self.deal, self._comm
+        length, before = len(deal.epochs[number]), self.passes - 1
+        draws = order is None and (comm.rank == 0 or not self.shape.draws)
+        whole = orders.begin_whole(self._sampler, self.parts) if draws else None
+        self._pass, self._drawn = None, list(passes or ()) if order else []
+        drawn = self._drawn
+
+        def keys(order: list[Any] | None) -> Iterator[list[Any]]:
+            if order is None:
+                order = orders.flatten(whole or ())
+                if self.shape.draws:
+                    if whole is not None:
+                        small = orders.for_file(order) if self._order_is_saved else None
+                        drawn.append(whole.describe(True, None) | {"order": small})
+                    order = broadcast_object(comm, order, 0, "the epoch's order")
+            for batch in range(before * length + first, (before + 1) * length):
+                for share in deal.shares(batch, comm.rank, number):
+                    # An empty share loads one sample, to give the hooks a batch of the right form.
+                    yield [order[at % len(order)] for at in share.positions or [0]]
+
+        return keys(order)

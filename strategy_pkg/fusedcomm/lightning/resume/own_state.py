@@ -1,0 +1,81 @@
+"""State for which the checkpoint proper holds another value than a rank has to go on with.
+
+Lightning writes rank 0's state, as it is at the moment of saving. A rank's callbacks and DataModule
+may have other values, and a run may have to go back to an earlier moment. Such values are saved as
+patches: a path into the checkpoint, a digest of what stands there, and the value. The digest lets
+an edit of the file win over a patch.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedcomm.lightning.resume.digests import digest
+
+Path = tuple[Any, ...]
+Patch = tuple[Path, int | None, Any]
+
+# What is equal on all ranks, or is saved in another way.
+_LEFT_OUT = {
+    "epoch",
+    "global_step",
+    "pytorch-lightning_version",
+    "state_dict",
+    "loops",
+    "fusedcomm",
+}
+_LEFT_OUT |= {"hparams_name", "hparams_type", "hyper_parameters", "datamodule_hyper_parameters"}
+_LEFT_OUT |= {"optimizer_states", "lr_schedulers", "datamodule_hparams_type"}
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, dict) and value and all(type(key) in (str, int) for key in value):
+        for key, part in value.items():
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, value
+
+
+def personal(checkpoint: dict[str, Any]) -> dict[Path, Any]:
+    """What callbacks, the DataModule and hooks have put in. None is no value of a rank's own."""
+    theirs = {key: value for key, value in checkpoint.items() if key not in _LEFT_OUT}
+    return {path: leaf for path, leaf in leaves(theirs) if path and leaf is not None}
+
+
+def written_digests(checkpoint: dict[str, Any], paths: set[Path]) -> dict[Path, int | None]:
+    return {path: digest(_look_up(checkpoint, path)) for path in paths}
+
+
+def patches(mine: dict[Path, Any], written: dict[Path, int | None]) -> list[Patch]:
+    absent = digest(None)
+    found = ((path, written.get(path, absent), value) for path, value in mine.items())
+    return [patch for patch in found if digest(patch[2]) != patch[1]]
+
+
+def apply_patches(checkpoint: dict[str, Any], wanted: list[Patch]) -> None:
+    for path, expected, value in wanted:
+        holder = _look_up(checkpoint, path[:-1])
+        if isinstance(holder, dict) and digest(holder.get(path[-1])) == expected:
+            holder[path[-1]] = value
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+@torch.no_grad()
+def restore_tensors(module: nn.Module, saved: dict[str, Tensor]) -> None:
+    for name, tensor in tensors_of(module).items():
+        if name in saved and saved[name].shape == tensor.shape:
+            tensor.copy_(saved[name])
+
+
+def _look_up(value: Any, path: Path) -> Any:
+    for key in path:
+        try:
+            value = value[key]
+        except (LookupError, TypeError):
+            return None
+    return value

@@ -1,0 +1,169 @@
+"""One run through a sampler or a stream, with what another process needs to repeat it."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from fusedcomm.lightning.resume import plain, randomness
+from fusedcomm.lightning.resume.digests import digest
+
+Saved = dict[str, Any]
+
+_NOTHING: Any = object()
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def numbers_of(value: Any) -> dict[str, Any]:
+    found = getattr(value, "__dict__", {}).items()
+    return {name: number for name, number in found if type(number) in (int, float)}
+
+
+class Counting:
+    """Gives a sampler that has no `state_dict` one: those of its numbers that have ever changed."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self._first = sampler, numbers_of(sampler)
+        self._moving: set[str] = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        now = numbers_of(self._sampler)
+        self._moving |= {name for name, number in now.items() if number != self._first.get(name)}
+        return now
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._moving |= set(state)
+        vars(self._sampler).update(state)
+
+    def moving(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The others are settings, which the next run may choose anew."""
+        return {name: state[name] for name in sorted(self._moving) if name in state}
+
+
+class Parts:
+    """The objects whose state decides what a pass yields, beside the global random streams."""
+
+    def __init__(self, generators: list[Any], stateful: list[Any]) -> None:
+        self.generators, self.stateful = generators, stateful
+
+    def states(self) -> list[Any]:
+        return [copy.deepcopy(part.state_dict()) for part in self.stateful]
+
+    def load(self, states: list[Any] | None) -> None:
+        for part, state in zip(self.stateful, states or (), strict=False):
+            if state is not None:
+                part.load_state_dict(copy.deepcopy(state))
+
+    def catch_up(self, states: list[Any] | None) -> None:
+        """Loads only what differs, since some samplers take a load as an order to skip."""
+        now = self.for_file(self.states())
+        pairs = zip(states or (), now, strict=False)
+        self.load([None if digest(state) == digest(have) else state for state, have in pairs])
+
+    def for_file(self, states: list[Any] | None) -> list[Any]:
+        """None takes the place of a state that would keep the file from loading safely."""
+        return [
+            part.moving(state or {})
+            if isinstance(part, Counting)
+            else (state if plain.can_pack(state) else None)
+            for part, state in zip(self.stateful, states or (), strict=False)
+        ]
+
+
+class Pass(Iterator[Any]):
+    """Yields what `iter(iterable)` does, at the same moments, and notes how that began."""
+
+    def __init__(
+        self,
+        iterable: Any,
+        parts: Parts,
+        digest_item: Callable[[Any], int | None],
+        ahead: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        """A loader reads at most `ahead` items early. With a `seed`, all ranks begin alike."""
+        self._parts, self._digest, self._seed = parts, digest_item, seed
+        self.count = 0
+        self._recent: deque[Any] = deque(maxlen=ahead + 1)
+        self._put_back = _NOTHING
+        with self._beginning(0):
+            self.saved: Saved = {
+                "start": randomness.capture(parts.generators),
+                "states": parts.states(),
+            }
+            self.items = iter(iterable)
+
+    def __next__(self) -> Any:
+        if self._put_back is not _NOTHING:
+            item, self._put_back = self._put_back, _NOTHING
+        elif self.count or "first" in self.saved:
+            item = next(self.items)
+        else:
+            with self._beginning(1):
+                self.saved["before_first"] = randomness.capture(self._parts.generators)
+                item = next(self.items)
+            self.saved |= {"first": self._digest(item), "after_first": self._parts.states()}
+        self.count += 1
+        self._recent.append(item)
+        return item
+
+    def item(self, count: int) -> Any:
+        """The latest of the first `count` items, or None if it is no longer known."""
+        back = self.count - count + 1
+        return self._recent[-back] if count and 0 < back <= len(self._recent) else None
+
+    def describe(self, begun: bool, last: Any) -> Saved:
+        """`begun` says whether the first item had been read, and `last` is the latest one used."""
+        saved = dict(self.saved) if begun else {k: self.saved[k] for k in ("start", "states")}
+        for name in {"states", "after_first"} & set(saved):
+            saved[name] = self._parts.for_file(saved[name])
+        return saved | {"last": None if last is None else self._digest(last)}
+
+    def go_on_from(self, items: Any, count: int) -> None:
+        self.items, self.count, self._put_back = iter(items), count, _NOTHING
+
+    def _beginning(self, step: int) -> AbstractContextManager[None]:
+        return nullcontext() if self._seed is None else randomness.seeded(self._seed + step)
+
+    def replay(self, saved: Saved, done: int, count: int) -> bool:
+        """Reads on from `done` items to `count`, for as long as it agrees with the saved pass."""
+        if "before_first" not in saved and not count:
+            return True
+        randomness.restore(
+            saved.get("before_first") or randomness.capture(), self._parts.generators
+        )
+        if (item := next(self, _NOTHING)) is _NOTHING:
+            return False
+        agrees = bool(done) or saved.get("first", self.saved["first"]) == self.saved["first"]
+        if not (agrees and count):
+            self._put_back, self.count = item, 0
+            return agrees
+        self.count = done + 1
+        deque(itertools.islice(self, max(0, count - self.count)), maxlen=0)
+        last = saved.get("last")
+        return self.count == count and last in (None, self._digest(self._recent[-1]))
+
+
+def repeat(begin: Callable[[], Pass], parts: Parts, saved: Saved, count: int) -> tuple[Pass, bool]:
+    """A pass that has yielded `count` items, and whether they were those of the saved pass.
+
+    One whose very first item is another skips nothing, since it may have found its place by
+    itself. The caller has to restore the random streams.
+    """
+    tries = [(saved.get("states"), 0)]
+    if saved.get("after_first") and saved.get("last") is not None and count > 1:
+        # Before its first item, a sampler's state may still be that of the pass before.
+        tries += [(saved["after_first"], 1), *tries]
+    for states, done in tries:
+        parts.load(states)
+        randomness.restore(saved.get("start") or randomness.capture(), parts.generators)
+        again = begin()
+        if again.replay(saved, done, count):
+            again.saved |= saved
+            return again, True
+    return again, False

@@ -1,0 +1,246 @@
+"""Turns a run's present mark into the record for a checkpoint."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from fusedcomm._torch_private import ignored_by_ddp
+from fusedcomm.comm import CommError
+from fusedcomm.comm.gather import allgather_object
+from fusedcomm.comm.memory import HOST
+from fusedcomm.lightning.resume import own_state, partial, schedules, undo
+from fusedcomm.lightning.resume.digests import digest
+from fusedcomm.lightning.resume.position import Mark, Point
+from fusedcomm.lightning.resume.record import Record
+from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, Snapshot
+from fusedcomm.training.state import broadcast_object, gather_object
+
+Checkpoint = dict[str, Any]
+
+_LABEL = "saving a checkpoint"
+_OWN_TENSORS = "own parameters and buffers"
+
+
+def add_record(run: Run, checkpoint: Checkpoint, together: bool) -> None:
+    """`together` makes it a collective. If that fails, it records what this rank knows."""
+    record = run.resuming and run.resuming.record
+    if record is None and (together or run.comm.size == 1):
+        with contextlib.suppress(CommError):
+            record = _of_all_ranks(run, checkpoint)
+    record = record or _of_this_rank(run, checkpoint)
+    if record is not None and record.world_size is not None:
+        record.write(checkpoint)
+
+
+def _of_all_ranks(run: Run, checkpoint: Checkpoint) -> Record | None:
+    comm, mark = run.comm, run.position.mark()
+    place = mark and (mark.point.epoch, mark.point.batches, mark.point.stage)
+    if len(set(allgather_object(comm, place, _LABEL))) > 1:  # as after an exception
+        return None
+    if mark is None:
+        return run.resumed
+    shared = own_state.personal(checkpoint) | _own_optimizer_state(run, checkpoint)
+    tensors = _own_tensors(run, mark)
+    paths = {*mark.snapshot.leaves, *(("state_dict", name) for name in tensors)}
+    written = own_state.written_digests(
+        checkpoint, paths | (set(shared) if comm.size > 1 else set())
+    )
+    written = broadcast_object(comm, written, 0, _LABEL)
+    entry, inexact = _entry(run, mark, shared if comm.rank else {}, tensors, written)
+    everyone = allgather_object(comm, (entry, inexact, run.traits), _LABEL)
+    ranks = [entry for entry, _, _ in everyone]
+    gradients = partial.collect_gradients(comm, run.module, _gradients(run, mark)[0])
+    states = []
+    if run.options.op == "adasum":
+        mine = checkpoint["optimizer_states"] if comm.rank else []
+        states = gather_object(comm, mine, "optimizer states")[1:]
+    traits = set().union(*(traits for _, _, traits in everyone))
+    record = _record(run, mark, ranks, [each for _, said, _ in everyone for each in said], traits)
+    return replace(record, gradients=gradients, optimizer_states=states)
+
+
+def _of_this_rank(run: Run, checkpoint: Checkpoint) -> Record | None:
+    mark = run.position.mark()
+    if mark and run.module.automatic_optimization and _gradients(run, mark)[0]:
+        mark = run.position.step_start()  # the other ranks' gradients are out of reach
+    if mark is None:
+        return run.resumed
+    tensors = _own_tensors(run, mark)
+    paths = {*mark.snapshot.leaves, *(("state_dict", name) for name in tensors)}
+    entry, inexact = _entry(run, mark, {}, tensors, own_state.written_digests(checkpoint, paths))
+    record = _record(run, mark, [entry], inexact, run.traits)
+    if mark.point.in_epoch and (entry["metrics"] or entry["accumulating"]):
+        lost = (*record.needs_own_state, "parts of this epoch's metrics")
+        record = replace(record, needs_own_state=lost)
+    gradients = _gradients(run, mark)[0]
+    return replace(record, gradients=[gradients] * bool(gradients))
+
+
+def _record(
+    run: Run, mark: Mark[Snapshot], ranks: list[Any], inexact: list[str], traits: set[str]
+) -> Record:
+    trainer, options, point, snapshot = run.trainer, run.options, mark.point, mark.snapshot
+    flags = {name: p.requires_grad for name, p in run.module.named_parameters()}
+    attributes = run.attributes
+    if snapshot.attributes is not None:
+        earlier = undo.changed_numbers(undo.attributes_of(run.module), snapshot.attributes)
+        attributes = undo.merge_attributes(attributes, earlier)
+    own = {
+        RANDOM: RANDOM in traits,
+        _OWN_TENSORS: _keeps_own_tensors(run),
+        "optimizer states under Adasum": options.op == "adasum",
+    }
+    rounds = options.compression or options.ddp_comm_hook or "16" in str(trainer.precision)
+    same_size = {STATISTICS: STATISTICS in traits, "rounding in half precision": rounds}
+    owners = (
+        run.loops.owners_of(point.stage)[point.hooks_run :] if point.hooks_run is not None else []
+    )
+    return Record(
+        point=point,
+        world_size=run.comm.size,
+        owed=tuple(name for name, owner in owners if owner is not None),
+        batches_per_epoch=run.batches_per_epoch,
+        accumulation=trainer.accumulate_grad_batches,
+        accumulation_setting=run.accumulation_setting,
+        shapes=tuple(source.shape for source in snapshot.bookmark.sources),
+        epochs=run.feed.epochs(snapshot.bookmark),
+        dealt=snapshot.bookmark.deal is not None,
+        common_seed=run.feed.common_seed,
+        loaded_at=run.loops.loaded_at(),
+        requires_grad={k: v for k, v in flags.items() if run.first_flags.get(k, v) != v},
+        attributes=attributes,
+        schedules=[schedules.describe(each.scheduler) for each in trainer.lr_scheduler_configs],
+        ranks=ranks,
+        inexact=tuple(dict.fromkeys([*inexact, *_lost_at(run, mark, traits)])),
+        needs_same_size=tuple(name for name, needed in same_size.items() if needed),
+        needs_own_state=tuple(name for name, needed in own.items() if needed),
+    )
+
+
+def _entry(
+    run: Run,
+    mark: Mark[Snapshot],
+    leaves: dict[own_state.Path, Any],
+    tensors: dict[str, Tensor],
+    written: dict[own_state.Path, int | None],
+) -> tuple[dict[str, Any], list[str]]:
+    """This rank's part of the record, and what is inexact about it."""
+    point, snapshot, bookmark = mark.point, mark.snapshot, mark.snapshot.bookmark
+    logged, metrics = snapshot.logged, snapshot.metrics
+    if logged is None or metrics is None:
+        logged, metrics = run.logged_state()
+    dropped = run.loops.reset_by_lightning(
+        point.in_epoch or (point.stage == "epoch_end" and _owes(run, point))
+    )
+    described = [
+        source.describe(cursor, finished=not goes_on_reading(point))
+        for source, cursor in zip(bookmark.sources, bookmark.cursors, strict=True)
+    ]
+    entry = {
+        "random": snapshot.random,
+        "random_at": run.random_at | {"read_ahead": bookmark.random},
+        "loaders": [loader for loader, _ in described],
+        "validation_workers": run.loops.validation_workers(),
+        "metrics": {k: v for k, v in metrics.items() if id(run.metrics.get(k)) not in dropped},
+        "outputs": run.outputs,
+        "loss_weight": _gradients(run, mark)[1],
+        "tensors": {
+            k: v for k, v in tensors.items() if digest(v) != written.get(("state_dict", k))
+        },
+        "patches": own_state.patches(leaves | snapshot.leaves, written),
+        **logged,
+    }
+    entry = apply_to_collection(entry, Tensor, lambda tensor: tensor.detach().to(HOST))
+    return entry, [each for _, inexact in described for each in inexact]
+
+
+def goes_on_reading(point: Point) -> bool:
+    """Whether the loaders' latest pass is still needed. The first begins before its epoch does."""
+    first = (point.epoch, point.stage) == (0, "epoch_start")
+    return first or (point.in_epoch and not point.last_batch)
+
+
+def _owes(run: Run, point: Point) -> bool:
+    return any(
+        owner is not None for _, owner in run.loops.owners_of(point.stage)[point.hooks_run or 0 :]
+    )
+
+
+def _is_mid_step(run: Run, point: Point) -> bool:
+    inside = point.batches % run.trainer.accumulate_grad_batches != 0
+    return inside and point.in_epoch and not point.last_batch
+
+
+def _gradients(run: Run, mark: Mark[Snapshot]) -> tuple[partial.Gradients, Any]:
+    gradients, weight = mark.snapshot.gradients or run.waiting_gradients()
+    waits = _is_mid_step(run, mark.point) or not run.module.automatic_optimization
+    if waits and mark.keeps_gradients:
+        return gradients, weight
+    return {}, weight and (0.0, weight[1])
+
+
+def _keeps_own_tensors(run: Run) -> bool:
+    has_buffers = not run.options.broadcast_buffers and any(True for _ in run.module.buffers())
+    return has_buffers or bool(ignored_by_ddp(run.module))
+
+
+def _own_tensors(run: Run, mark: Mark[Snapshot]) -> dict[str, Tensor]:
+    """Those that may differ from what `state_dict` in the checkpoint gives this rank."""
+    now = own_state.tensors_of(run.module)
+    buffers, held = dict(run.module.named_buffers()), mark.snapshot.buffers or {}
+    values = now | held
+    unsaved = run.first_digests
+    names = {name for name in unsaved if name in values and digest(values[name]) != unsaved[name]}
+    names |= {name for name in held if name in now and not torch.equal(held[name], now[name])}
+    if run.comm.size > 1:
+        names |= ignored_by_ddp(run.module) & set(now)
+        # Otherwise rank 0's take their place before anything reads them.
+        if not run.options.broadcast_buffers or _is_mid_step(run, mark.point):
+            names |= set(buffers) - set(unsaved)
+    return {name: values[name] for name in sorted(names)}
+
+
+def _own_optimizer_state(run: Run, checkpoint: Checkpoint) -> dict[own_state.Path, Any]:
+    """That of the parameters which each rank has for itself."""
+    ignored = ignored_by_ddp(run.module)
+    own = {p for name, p in run.module.named_parameters() if name in ignored}
+    found = {}
+    pairs = zip(run.trainer.optimizers, checkpoint["optimizer_states"], strict=True)
+    for number, (optimizer, saved) in enumerate(pairs if own else ()):
+        listed = (p for group in optimizer.param_groups for p in group["params"])
+        for index in (index for index, p in enumerate(listed) if p in own):
+            if index in saved.get("state", ()):
+                found["optimizer_states", number, "state", index] = saved["state"][index]
+    return found
+
+
+def _lost_at(run: Run, mark: Mark[Snapshot], traits: set[str]) -> list[str]:
+    snapshot, options = mark.snapshot, run.options
+    manual = not run.module.automatic_optimization
+    edited = snapshot.weights is not None and snapshot.weights != digest(
+        list(run.module.parameters())
+    )
+    reasons = {
+        "An optimizer was interrupted in its update, which may be incomplete.": run.torn,
+        "A training_step was interrupted after an optimizer's step, and its rest is not run.": (
+            manual and mark.point.in_epoch and mark.point.hooks_run == 0
+        ),
+        "A batch is run again, and its batch statistics count twice.": (
+            mark.repeats and snapshot.buffers is None and STATISTICS in traits
+        ),
+        "Hooks changed the weights after the place from which training goes on.": edited,
+        "The state of the ddp_comm_hook is not in the checkpoint.": (
+            options.ddp_comm_state is not None
+            and not isinstance(options.ddp_comm_state, torch.distributed.ProcessGroup)
+        ),
+        "With a sharded optimizer, only rank 0's state of its own parameters is saved.": (
+            run.comm.size > 1
+            and options.shard_optimizer
+            and not ignored_by_ddp(run.module).isdisjoint(dict(run.module.named_parameters()))
+        ),
+    }
+    return [reason for reason, holds in reasons.items() if holds]

@@ -1,0 +1,101 @@
+"""One training loader, as the Trainer's loop reads it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fusedcomm.lightning.resume.passes import Parts, Pass, Saved
+from fusedcomm.lightning.resume.record import Shape
+
+
+class Cursor(NamedTuple):
+    """How far a loader had been read at one moment. Cheap enough to take for every batch."""
+
+    passes: int  # begun in this epoch; a short loader beside a long one makes several
+    taken: int  # batches of the latest pass
+    current: Pass | None
+    begun: bool  # whether that had yielded anything, if only to a worker
+    last: Any
+    more: dict[str, Any]
+
+
+class Source(Iterator[Any]):
+    def __init__(self, loader: Any, shape: Shape, parts: Parts) -> None:
+        self.loader, self.shape, self.parts = loader, shape, parts
+        self.passes = self.taken = 0
+        self.seed: int | None = None  # with which all ranks begin a pass, if they are to
+        self.held = False  # a resumed run reads nothing until it has found its place
+        self._pass: Pass | None = None
+        self._batches: Iterator[Any] | None = None
+        self._placed = False
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> "Source":
+        if self._placed:
+            self._placed = False
+        elif self.held:
+            self._batches = iter(())
+        else:
+            self.passes += 1
+            self._batches = self._open()
+            self.taken = 0
+        return self
+
+    def __next__(self) -> Any:
+        assert self._batches is not None
+        batch = next(self._batches)
+        self.taken += 1
+        return batch
+
+    def begin_epoch(self) -> None:
+        if not self._placed:
+            self.passes = 0
+
+    def close(self) -> None:
+        self._batches = None
+
+    def cursor(self, lasting: bool) -> Cursor:
+        """Only a `lasting` one can still be described after more batches have been read."""
+        current = self._pass
+        begun = current is not None and "first" in current.saved
+        last = current.item(self.taken) if current else None
+        return Cursor(self.passes, self.taken, current, begun, last, self._more(lasting))
+
+    def describe(self, cursor: Cursor, finished: bool) -> tuple[Saved, list[str]]:
+        """This rank's entry in the record, and what a resume from it cannot make exact."""
+        entry: Saved = {"passes": cursor.passes, "taken": cursor.taken}
+        entry["states"] = self.parts.for_file(self.parts.states())
+        entry["pass"] = cursor.current and cursor.current.describe(cursor.begun, cursor.last)
+        return entry, []
+
+    def seek(self, entry: Saved, own: bool, live: bool) -> list[str]:
+        """Goes to the entry's place, and returns what is inexact about that.
+
+        The entry is this rank's `own` if nothing about the data has changed. If the pass is `live`
+        the next `iter` goes on with it, and otherwise it begins the following one.
+        """
+        raise NotImplementedError
+
+    def _go_on(self, batches: Iterator[Any], taken: int) -> None:
+        self._batches, self.taken, self._placed = batches, taken, True
+
+    def _seed_of_pass(self) -> int | None:
+        return None if self.seed is None else (self.seed + 2 * self.passes) % 2**31
+
+    def _open(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _more(self, lasting: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def comes_from(function: Any, *packages: str) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] in packages
