@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusedcomm.comm.memory import HOST
 from fusedcomm.parallel.batches import Device, as_device, gather, move, scatter
 from fusedcomm.parallel.replicas import replicate
 
@@ -40,7 +41,7 @@ def data_parallel(
 ) -> Any:
     """`module(inputs)`, with the batch split over `devices`: by default all GPUs, or the CPU."""
     if devices is None:
-        devices = [*range(torch.cuda.device_count())] or ["cpu"]
+        devices = [*range(torch.accelerator.device_count())] or [HOST]
     parts = scatter(inputs, devices, dim)
     used = devices[: len(parts)]
     replicas = replicate(module, used)
@@ -54,15 +55,17 @@ def data_parallel(
 
 
 def _home(module: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+    return next((parameter.device for parameter in module.parameters()), HOST)
 
 
 def _in_callers_modes(module: nn.Module, device: torch.device) -> Callable[..., Any]:
     """Grad mode, autocast and the current stream belong to a thread, so they are handed over."""
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    accelerator = torch.accelerator.current_accelerator() or HOST
+    kinds = filter(torch.is_autocast_enabled, {HOST.type, accelerator.type})
     autocasts = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    has_streams = device.type == accelerator.type != HOST.type
+    stream = torch.accelerator.current_stream(device) if has_streams else None
 
     def call(*args: Any) -> Any:
         with ExitStack() as modes:
@@ -71,8 +74,7 @@ def _in_callers_modes(module: nn.Module, device: torch.device) -> Callable[..., 
             for kind, dtype in autocasts:
                 modes.enter_context(torch.autocast(kind, dtype))
             if stream is not None:
-                modes.enter_context(torch.cuda.device(device))
-                modes.enter_context(torch.cuda.stream(stream))
+                torch.accelerator.set_stream(stream)  # and its device, for this short-lived thread
             return module(*args)
 
     return call

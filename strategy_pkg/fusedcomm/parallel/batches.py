@@ -12,7 +12,7 @@ Device = torch.device | str | int  # an integer is a GPU's index
 
 
 def as_device(device: Device) -> torch.device:
-    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    return torch.device(device)
 
 
 def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
