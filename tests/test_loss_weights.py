@@ -12,7 +12,7 @@ from fusedcomm.comm import trace
 from fusedcomm.comm.cuda import system
 from fusedcomm.training import loss_weights
 from tests.jobs import Jobs, train
-from tests.models import Net, assert_replicas_match
+from tests.models import Net, assert_replicas_match, assert_same
 
 WEIGHTED = {"loss_weight_key": "tokens"}
 CLIPPED = {"gradient_clip_val": 0.3}
@@ -51,6 +51,22 @@ def test_ranks_and_micro_batches_equal_one_batch(jobs, options, arguments, toler
     assert_replicas_match(ours, jobs.alone(6, Padded, **arguments), tolerance)
 
 
+class Saving(Padded):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 2 and self.trainer.ckpt_path is None:
+            self.trainer.save_checkpoint(f"{self.trainer.default_root_dir}/midway.ckpt")
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_gradients": True, "compression": "fp16"}])
+def test_a_resume_in_an_accumulation_weighs_the_same_on_any_world_size(jobs, options):
+    arguments = {"count": 48, "accumulate_grad_batches": 2, **CLIPPED}
+    whole = jobs.fit(4, Saving, WEIGHTED | options, **arguments)[0]
+    arguments["ckpt_path"] = jobs.folder / "midway.ckpt"
+    for size, tolerance in (4, 0), (3, 1e-3 if options else 1e-5):
+        resumed = jobs.fit(size, Saving, WEIGHTED | options, **arguments)
+        assert_replicas_match(resumed, whole, tolerance)
+
+
 class Searching(Padded):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2, line_search_fn="strong_wolfe")
@@ -59,6 +75,18 @@ class Searching(Padded):
 def test_a_line_search_sees_the_weighted_loss(jobs):
     ours = jobs.fit(3, Searching, WEIGHTED, precision="64-true")
     assert_replicas_match(ours, jobs.alone(3, Searching, precision="64-true"), 1e-9)
+
+
+class PartlyLocal(Net):
+    _ddp_params_and_buffers_to_ignore = ("c.bias",)
+
+    def training_step(self, batch, batch_idx):
+        return {"loss": self.loss(batch), "tokens": 7}
+
+
+def test_equal_weights_change_nothing_even_for_a_ranks_own_parameters(jobs):
+    ours, plain = (jobs.fit(3, PartlyLocal, o, accumulate_grad_batches=2) for o in (WEIGHTED, {}))
+    assert_same(ours, plain, 1e-6)
 
 
 def count_calls(rank, folder, options):

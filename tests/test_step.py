@@ -123,3 +123,19 @@ def check_trainer(rank, folder):
 
 def test_the_strategy_fuses_by_default_even_with_a_scaler_and_clipping(pools, tmp_path):
     pools(2).run(check_trainer, tmp_path)
+
+
+def test_a_step_that_has_been_taken_over_can_be_compiled_and_wrapped():
+    def body(rank):
+        weight = nn.Parameter(torch.ones(3))
+        weight.grad, optimizer = torch.ones(3), optim.SGD([weight], 0.25)
+        kind = FusedStep(optimizer)
+        torch.compile(optimizer.step, backend="eager")()
+        kind.close()
+        inner, calls = optimizer.step, []
+        optimizer.step = lambda: calls.append(inner())
+        FusedStep(optimizer)
+        optimizer.step()
+        return weight.tolist(), len(calls)
+
+    assert run_ranks(1, body, backend=None) == [([0.5] * 3, 1)]

@@ -10,7 +10,13 @@ from datetime import timedelta
 from typing import Any
 
 # These arguments only tell DDP how to go faster or what to put up with. The reducer needs none.
-_HINTS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "batched_grad_copy")
+_HINTS = (
+    "find_unused_parameters",
+    "gradient_as_bucket_view",
+    "static_graph",
+    "batched_grad_copy",
+    "skip_all_reduce_unused_params",
+)
 
 # DDP's other arguments, with the value that asks for nothing, and why no other is possible.
 _REFUSED: dict[str, tuple[Any, str]] = {
@@ -24,7 +30,6 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     "check_reduction": (False, "torch itself no longer uses it"),
     "delay_all_reduce_named_params": (None, "buckets follow the order of the parameters"),
     "param_to_hook_all_reduce": (None, "buckets follow the order of the parameters"),
-    "skip_all_reduce_unused_params": (False, "buckets that no rank used are skipped anyway"),
     "bucket_cap_mb_list": (None, "use fusion_threshold_mb"),
 }
 _NOT_AVERAGE = "op='sum'", "op='adasum'"

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.lightning.arguments import sort_arguments
-from fusedcomm.lightning.private.install import enable_no_backward_sync
+from fusedcomm.lightning.private.install import Launching, enable_no_backward_sync
 from fusedcomm.lightning.start import join_world
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import agree_on_overflow
@@ -93,7 +93,7 @@ class Replicated(nn.Module):
         apply_to_collection(output, Tensor, watch, allow_frozen=True)
 
 
-class FusedCommStrategy(DDPStrategy):
+class FusedCommStrategy(Launching, DDPStrategy):
     """Takes the Trainer strategy's options, except those that concern the Trainer's loops."""
 
     _waiting: list[weakref.ref[Optimizer]]  # for their modules to be set up

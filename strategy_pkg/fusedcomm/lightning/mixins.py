@@ -13,7 +13,9 @@ class Mixin:
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced: Any = super().__reduce_ex__(max(protocol, 2))
         _, _, state, *items = reduced
-        state = {name: value for name, value in state.items() if name not in self.own_attributes}
+        state = {
+            name: value for name, value in (state or {}).items() if name not in self.own_attributes
+        }
         return _blank, (self.extended_from,), state, *items
 
 

@@ -70,7 +70,8 @@ class Steps:
         output = step() if self.weight else None
         self.skipped = output is None and self.weight != 0
         if self._weights is not None:
-            self._factor = self._weights.factor(0 if output is None else self._weights.read(output))
+            weight = 0 if output is None else self._weights.read(output)
+            self._factor = self._weights.factor(weight, self._trainer.accumulate_grad_batches)
         return torch.zeros((), device=device, requires_grad=True) if output is None else output
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
@@ -81,8 +82,8 @@ class Steps:
             return run(loss)
         self._follow_optimizers()
         if self._weights is not None:
-            # Lightning has divided the loss by the same number.
-            self._weights.pending += factor / self._trainer.accumulate_grad_batches
+            self._weights.pending += factor
+            factor = factor * self._trainer.accumulate_grad_batches  # which Lightning divided by
         weightless = not isinstance(factor, Tensor) and factor == 0
         if weightless:  # a mean over nothing is NaN, and zero times that too
             loss = torch.zeros_like(loss, requires_grad=True)
@@ -128,6 +129,8 @@ class Steps:
             if not reducer.contributors:
                 optimizer.zero_grad(set_to_none=True)  # or momentum would still move the weights
                 return loss if isinstance(optimizer, LBFGS) else None
+            if self._weights is not None:
+                self._scale_local_gradients(optimizer, reducer.route.scale(self._weights.total))
             if self._scatter is not None and self._scatter.step is not None:
                 unscale_for_fused(optimizer, self._trainer.precision_plugin)
         if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):
@@ -140,6 +143,12 @@ class Steps:
     @property
     def _trainer(self) -> Any:
         return self._parallel.module.trainer
+
+    def _scale_local_gradients(self, optimizer: Optimizer, scale: float | Tensor) -> None:
+        """A parameter that is each rank's own has had its share of the weights too."""
+        for parameter in trainable_parameters(optimizer):
+            if self._parallel.index_of(parameter) is None and parameter.grad is not None:
+                parameter.grad.mul_(scale)
 
     def _new_weights(self) -> LossWeights | None:
         options, module = self._parallel.options, self._parallel.module

@@ -27,6 +27,7 @@ class LossWeights:
         self._comm, self._key = comm, key
         self.unit = 0.0 if narrow else 1.0  # zero until it has been chosen
         self.pending: float | Tensor = 0.0  # the sum of the factors of the unreduced gradients
+        self.total: float | Tensor = math.inf  # over all ranks, in the latest reduction
         self._totals = np.zeros(comm.size)  # by rank; negative for one that is on a device
         self._fetching: list[tuple[Tensor, streams.Marks]] = []
 
@@ -47,12 +48,12 @@ class LossWeights:
             self._fail([self._comm.rank], f"{self._demand}, and returned {weight!r}")
         return number
 
-    def factor(self, weight: float | Tensor) -> float | Tensor:
-        """For the loss. Every rank calls this once for each micro-batch, whatever its weight."""
+    def factor(self, weight: float | Tensor, micro_batches: int) -> float | Tensor:
+        """For the loss. Every rank calls this for each of a step's micro-batches, even if empty."""
         if not self.unit:
             most = torch.tensor(float(weight), dtype=torch.float64, device=HOST).nan_to_num()
             self._comm.allreduce([most], "max", "the unit of the losses' weights")
-            self.unit = 2.0 ** math.ceil(math.log2(most)) if most > 0 else 0.0
+            self.unit = 2.0 ** math.ceil(math.log2(most * micro_batches)) if most > 0 else 0.0
         return weight / (self.unit or 1.0)
 
     def message(self) -> bytes:
@@ -65,6 +66,10 @@ class LossWeights:
 
     def take_total(self, channel: Communicator, device: torch.device) -> float | Tensor:
         """A collective, after the flags and the last bucket. A total of zero counts as infinite."""
+        self.total = self._add_up(channel, device)
+        return self.total
+
+    def _add_up(self, channel: Communicator, device: torch.device) -> float | Tensor:
         mine, self.pending = self.pending, 0.0
         if self._totals.min() >= 0:
             return math.fsum(self._totals) or math.inf

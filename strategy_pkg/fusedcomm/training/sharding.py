@@ -68,9 +68,9 @@ class ShardedStep(Kind):
         self._partitions: dict[Tensor, Partition] = {}
         self._loads = [0] * comm.size  # elements of whole parameters
         self._numbers = itertools.count()
-        self._complete = False
+        self._complete = True  # whether the optimizer's own state is all there is
         self.state: defaultdict[Tensor, State] = defaultdict(dict)  # by block
-        optimizer.register_load_state_dict_post_hook(lambda _: self.state.clear())
+        optimizer.register_load_state_dict_post_hook(lambda _: self._forget_state())
         optimizer.register_state_dict_pre_hook(lambda _: self._refuse_partial_state())
         self.attach(optimizer)
 
@@ -114,7 +114,7 @@ class ShardedStep(Kind):
         for parameter in sorted(new, key=lambda p: (-p.numel(), self._index_of(p) or 0)):
             self._partitions[parameter] = self._divide(parameter)
         found = {parameter: self._partitions[parameter] for parameter in parameters}
-        given = self._optimizer.state
+        given, self._complete = self._optimizer.state, False
         for parameter, partition in found.items():
             if partition.address != parameter.data_ptr():
                 _follow(parameter, partition)
@@ -141,15 +141,19 @@ class ShardedStep(Kind):
                 parts = [part for theirs in everyone for part in theirs[partition.number]]
             if parts:
                 full[parameter] = parts[0] if partition.whole else _join(parts, parameter)
-        own, self._optimizer.state = self._optimizer.state, full
+        before = self._optimizer.state, self._complete
         try:
-            self._complete = True
+            self._optimizer.state, self._complete = full, True
             return self._optimizer.state_dict()
         finally:
-            self._optimizer.state, self._complete = own, False
+            self._optimizer.state, self._complete = before
+
+    def _forget_state(self) -> None:
+        self.state.clear()
+        self._complete = True
 
     def _refuse_partial_state(self) -> None:
-        if self._partitions and not self._complete:
+        if not self._complete:
             raise RuntimeError(
                 f"With shard_optimizer, rank {self._comm.rank} holds only part of the optimizer's "
                 "state. Save a checkpoint on all ranks to get the whole."

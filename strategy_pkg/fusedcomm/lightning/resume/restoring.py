@@ -104,7 +104,8 @@ def restore_state(run: Run, record: Record, plan: Plan) -> list[str]:
 
 def _restore_gradients(run: Run, record: Record) -> None:
     comm, strategy = run.comm, run.trainer.strategy
-    scale = (record.world_size or 1) / comm.size if run.options.op == "sum" else 1
+    sums = run.options.op == "sum" or run.options.loss_weight_key is not None
+    scale = (record.world_size or 1) / comm.size if sums else 1
     automatic = run.module.automatic_optimization
     if record.gradients:
         # By hand, a backward pass reduces unless it is told not to, and then the sets differ.
