@@ -79,8 +79,15 @@ class Bucket {
     return gradient.dtype == plain_ && gradient.device.device_type == device_.device_type &&
            gradient.device.device_id == device_.device_id &&
            (gradient.data != nullptr || place.count == 0) &&
-           std::ranges::equal(gradient.shape, place.shape) &&
-           std::ranges::equal(gradient.strides, place.strides);
+           std::ranges::equal(gradient.shape, place.shape) && same_order(gradient, place);
+  }
+
+  // The stride of a dimension of size 1 means nothing, and autograd's often differs from a view's.
+  static bool same_order(const Tensor& gradient, const Place& place) {
+    for (std::size_t i = 0; i < place.shape.size(); ++i) {
+      if (place.shape[i] > 1 && gradient.strides[i] != place.strides[i]) return false;
+    }
+    return true;
   }
 
   DType plain_;
