@@ -53,6 +53,17 @@ def test_init_works_again_after_shutdown(launcher, tmp_path):
     run_ranks(2, restart, backend=None)
 
 
+def test_a_world_size_that_a_batch_script_exported_does_not_pass_for_torchrun(tmp_path):
+    def body(rank):
+        pretend("srun", rank)
+        os.environ["WORLD_SIZE"] = "2"
+        with mock.patch("tempfile.tempdir", str(tmp_path)):
+            fc.init()
+        return fc.allgather_object(rank)
+
+    assert run_ranks(2, body, backend=None) == [[0, 1]] * 2
+
+
 def test_without_a_launcher_a_process_is_alone():
     def alone(rank):
         pretend(None, rank)

@@ -46,7 +46,8 @@ def start_default_group(timeout: timedelta) -> None:
 
 
 def _find_launcher() -> _Launcher | None:
-    for launcher in _LAUNCHERS:
+    # Batch scripts often export WORLD_SIZE alone, so one with both its variables comes first.
+    for launcher in sorted(_LAUNCHERS, key=lambda it: not {it.rank, it.size} <= {*os.environ}):
         # A batch script has SLURM_PROCID too, but is no step and runs alone.
         if launcher.size in os.environ or (launcher.rank in os.environ and launcher.name != "srun"):
             return launcher
