@@ -31,3 +31,9 @@ def _rank(rank: int, size: int, folder: Path, function: Callable[..., Any], args
         torch.save(result, folder / "result")
     dist.barrier()
     dist.destroy_process_group()
+
+
+def pose_as_another_host(rank: int) -> None:
+    """Lets ranks run NCCL on one GPU, which it refuses only if it takes them for one host's."""
+    os.environ.update(FUSEDCOMM_CUDA_LINK="nccl", NCCL_HOSTID=f"host-of-rank-{rank}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")

@@ -278,6 +278,16 @@ def short_cuts_against_the_general_path(rank):
         assert result(dist.reduce_scatter_tensor, (2, 2), mine).equal(want.sum(0))
         assert result(dist.reduce_scatter, (2, 2), list(mine.split(2))).equal(want.sum(0))
         assert result(dist.all_to_all_single, (6, 2), mine).equal(want.reshape(6, 2))
+    for root in 0, 1:
+        total, part, parts = mine.clone(), torch.zeros(6, 2), list(torch.zeros_like(grid))
+        works = [
+            dist.reduce(total, root, async_op=general),
+            dist.gather(mine, parts if rank == root else None, root, async_op=general),
+            dist.scatter(part, list(grid) if rank == root else None, root, async_op=general),
+        ]
+        assert all(work.wait() for work in works if work) and part.equal(mine)
+        assert total.equal(grid.sum(0) if rank == root else mine)
+        assert rank != root or torch.stack(parts).equal(grid)
     dist.all_to_all_single(same := mine.clone(), same)
     assert same.equal(want.reshape(6, 2))
 

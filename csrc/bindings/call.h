@@ -60,9 +60,12 @@ inline std::optional<Arguments> read_call(const nanobind::tuple& call) {
   const nanobind::handle ballot = field(kBallot);
   if (!ballot.is_none()) arguments.ballot = Stream({to_view(ballot)});
   const auto read = ballot.is_none() ? view_if_addressable : view_on_any_device;
-  if (!read_streams(field(kOutputs), read, arguments.outputs)) return std::nullopt;
-  if (!read_streams(field(kInputs), read, arguments.inputs)) return std::nullopt;
-  return arguments;
+  if (read_streams(field(kOutputs), read, arguments.outputs) &&
+      read_streams(field(kInputs), read, arguments.inputs)) {
+    return arguments;
+  }
+  if (arguments.ballot) throw std::invalid_argument("a tensor has no strided memory");
+  return std::nullopt;
 }
 
 }  // namespace fusedcomm

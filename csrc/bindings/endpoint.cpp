@@ -30,11 +30,13 @@ std::optional<Ticket> start(Self self, const nb::tuple& call, bool blocking) {
 }
 
 bool try_now(Self self, std::string_view kind, nb::handle outputs, nb::handle inputs, nb::handle op,
-             std::optional<int> root) {
+             std::optional<int> root, std::string label) {
   try {
-    std::optional<Arguments> arguments =
-        read_short_cut({.collective = to_collective(kind), .op = to_op(op), .root = root}, outputs,
-                       inputs, self->channel.size());
+    std::optional<Arguments> arguments = read_short_cut({.collective = to_collective(kind),
+                                                         .op = to_op(op),
+                                                         .root = root,
+                                                         .label = std::move(label)},
+                                                        outputs, inputs, self->channel.size());
     if (arguments) self.start(make_job(self->context, std::move(*arguments)), true);
     return arguments.has_value();
   } catch (const std::invalid_argument&) {  // which comes before anything is sent
@@ -45,7 +47,7 @@ bool try_now(Self self, std::string_view kind, nb::handle outputs, nb::handle in
 void bind_collectives(nb::class_<OwnedEndpoint>& type) {
   type.def("start", start);
   type.def("try_now", try_now, nb::arg("kind"), nb::arg("outputs").none(), nb::arg("inputs").none(),
-           nb::arg("op").none(), nb::arg("root").none());
+           nb::arg("op").none(), nb::arg("root").none(), nb::arg("label"));
   type.def(
       "wait",
       [](Self self, Ticket ticket, std::optional<double> seconds) {
@@ -144,8 +146,10 @@ void bind_endpoint(nb::module_& module) {
       .def("dead_ranks", dead_ranks)
       .def("counterparts", counterparts)
       .def("find_departures",
-           [](Self self, const std::string& call) {
-             return self->channel.find_departures(call, self->channel.job_ranks());
+           [](Self self, const std::string& call, bool also_orderly) {
+             const Channel& channel = self->channel;
+             return channel.find_departures(
+                 call, also_orderly ? channel.job_ranks() : std::vector<int>());
            })
       .def("failure", [](Self self) { return self->channel.failure(); })
       .def("throw_if_failed", [](Self self) { self->channel.throw_if_failed(); })

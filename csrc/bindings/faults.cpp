@@ -60,6 +60,7 @@ void bind_fault(nb::module_& module) {
       .def_static("disconnected", Fault::disconnected)
       .def_static("timed_out", Fault::timed_out)
       .def_static("never_joined", Fault::never_joined)
+      .def_static("out_of_turn", Fault::out_of_turn)
       .def("encode", [](const Fault& self) { return to_str(self.encode()); })
       .def_static("decode", Fault::decode)
       .def("__getstate__", [](const Fault& self) { return to_str(self.encode()); })

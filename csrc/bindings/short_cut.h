@@ -56,12 +56,29 @@ inline bool cut_rows(Streams& streams, int parts) {
   return cut(streams, parts, shape);
 }
 
+// A reduce or a gather, in which every rank has an input for the root, or else a scatter.
+inline std::optional<Arguments> from_rooted(Arguments call, bool to_root, int size) {
+  Streams& single = to_root ? call.inputs : call.outputs;
+  Streams& at_root = to_root ? call.outputs : call.inputs;
+  const auto alike = [&](const Stream& one) { return hash(one) == hash(single.at(0)); };
+  if (!std::ranges::all_of(at_root, alike)) return std::nullopt;
+  Streams by_rank(static_cast<std::size_t>(size));
+  std::swap(by_rank.at(static_cast<std::size_t>(call.root.value_or(0))), single.at(0));
+  single = std::move(by_rank);
+  if (at_root.empty()) at_root.resize(call.collective == Collective::kAllToAll ? single.size() : 1);
+  call.root.reset();
+  return call;
+}
+
 // Nothing for whatever is unusual, which is then left to the general path and its errors. Where a
 // tensor stands for a list of one for each rank, it is their whole.
 inline std::optional<Arguments> read_short_cut(Arguments call, nanobind::handle outputs,
                                                nanobind::handle inputs, int size) {
   if (call.collective == Collective::kAllReduce && !is_whole(outputs)) return std::nullopt;
   if (!read_side(outputs, call.outputs) || !read_side(inputs, call.inputs)) return std::nullopt;
+  if (call.root && call.collective != Collective::kBroadcast) {
+    return from_rooted(std::move(call), is_whole(inputs), size);
+  }
   if (call.outputs.empty() || call.inputs.empty()) return call;
   const View& first = call.inputs[0].views()[0];
   const auto alike = [&](const Stream& one) { return one.views()[0].dtype() == first.dtype(); };

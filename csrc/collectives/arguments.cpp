@@ -57,14 +57,18 @@ void require_reducible(const Kernels& kernels, const Stream& output, ReduceOp op
   }
 }
 
-// No element may be written twice.
-void require_writable(const Stream& output) {
+void require_unexpanded(const Stream& output) {
   for (const View& view : output.views()) {
     if (view.expanded()) {
       throw std::invalid_argument(view.describe() +
                                   " is expanded, so it cannot hold a result; clone() it first");
     }
   }
+}
+
+// No element may be written twice.
+void require_writable(const Stream& output) {
+  require_unexpanded(output);
   if (output.views().size() > 1) require_disjoint(output);
 }
 
@@ -73,6 +77,7 @@ void require_writable(const Stream& output) {
 void Arguments::check(int rank, int size, const Kernels& kernels) const {
   const auto me = static_cast<std::size_t>(rank);
   const ReduceOp reduction = op.value_or(ReduceOp::kSum);
+  if (ballot) std::ranges::for_each(outputs, require_unexpanded);  // a device would raise too late
   switch (collective) {
     case Collective::kAllReduce:
       if (reduction == ReduceOp::kAdasum) {

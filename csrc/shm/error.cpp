@@ -139,6 +139,11 @@ Fault Fault::mismatch(const std::string& call, std::vector<int> ranks,
           call + " differs between ranks: " + difference + ". " + cure};
 }
 
+Fault Fault::out_of_turn(const std::string& call) {
+  return mismatch(call, {}, "they launched it on their GPUs after different calls",
+                  "Make a call that may fall between gradient buckets a blocking one.");
+}
+
 Fault Fault::relayed(const std::string& own_call, int observer, int peer) const {
   return unfinished(kind, ranks, own_call, observer, name_ranks({peer}) + " stopped: " + message);
 }

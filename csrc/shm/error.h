@@ -44,6 +44,8 @@ struct Fault {
   static Fault never_joined(int observer, double seconds, const std::vector<int>& ranks);
   static Fault mismatch(const std::string& call, std::vector<int> ranks,
                         const std::string& difference, const std::string& cure);
+  // The ranks put a call in different places in the one order that NCCL has.
+  static Fault out_of_turn(const std::string& call);
   // The same kind and ranks, as seen by a rank that was waiting for `peer` when that one failed.
   Fault relayed(const std::string& own_call, int observer, int peer) const;
 

@@ -7,8 +7,10 @@ a GradScaler looks for in `training/optimizer.py`.
 import copy
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -88,6 +90,19 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The module's live table, which shows a buffer that has been assigned anew."""
     return module._buffers
+
+
+@contextmanager
+def graphs_split_at(bucket_mb: float) -> Iterator[None]:
+    """Makes torch.compile cut graphs between buckets, as it does inside DDP's forward pass."""
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    before = ddp._active_ddp_module
+    # It refuses less than DDP's first bucket.
+    ddp._active_ddp_module = SimpleNamespace(bucket_bytes_cap=max(bucket_mb, 1) * 2**20)
+    try:
+        yield
+    finally:
+        ddp._active_ddp_module = before
 
 
 def gloo_options(address: str, timeout: timedelta) -> Any:

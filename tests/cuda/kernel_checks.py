@@ -95,7 +95,7 @@ def check_adasum(kernels, device, dtype, inputs):
 
 
 def main(variant="plain"):
-    device, kernels = take_device(variant=variant), NativeKernels()
+    device, kernels = take_device(variant=variant, queued=False), NativeKernels()
     torch.manual_seed(0)
     assert kernel_problem(device) == ""
     for to, of in CONVERSIONS:

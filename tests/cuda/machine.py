@@ -1,7 +1,7 @@
 """Where these tests run: on real GPUs under `make gpu-check`, and otherwise on an emulation.
 
-The emulation is csrc/cuda compiled for the CPU, gloo in NCCL's place, and CPU tensors that pass for
-CUDA tensors. It checks arithmetic, addresses and protocols, but not the order of streams.
+The emulation is csrc/cuda compiled for the CPU, the streams of streams.py, the NCCL of nccl.py, and
+CPU tensors that pass for CUDA tensors.
 """
 
 import contextlib
@@ -16,9 +16,14 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm
+from benchmarks.launch import pose_as_another_host
 from fusedcomm.backend import work
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.transport import CudaTransport
+from fusedcomm.comm.host import HostTransport
+from fusedcomm.comm.network.transport import NetworkTransport
+from tests.cuda import streams
+from tests.cuda.nccl import LikeNccl
 
 ON_GPU = os.environ.get("FUSEDCOMM_TEST_GPU") == "1"
 ROOT = Path(__file__).parents[2]
@@ -34,15 +39,11 @@ def build_emulation():
     subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
 
 
-class LikeNccl(dist.ProcessGroupGloo):
-    def allreduce(self, tensors, options):
-        """On a copy: gloo's thread keeps its tensors a moment, and a bucket would seem in use."""
-        super().allreduce([total := tensors[0].clone()], options).wait()
-        tensors[0].copy_(total)
+def take_device(card=0, variant="plain", queued=True):
+    """Once in a process, before it joins a group. Ranks with the same `card` share a GPU.
 
-
-def take_device(card=0, variant="plain"):
-    """Once in a process, before it joins a group. Ranks with the same `card` share a GPU."""
+    Unless work is `queued`, the emulation runs each kernel at once.
+    """
     if ON_GPU:
         torch.cuda.set_device(card)
         return torch.device("cuda", card)
@@ -54,18 +55,42 @@ def take_device(card=0, variant="plain"):
     # The library's own messages are bytes and int64, and stay on the host.
     system.holds = lambda tensor: tensor.dtype not in (torch.uint8, torch.int64)
     system.card = lambda device: str(card)
-    system.new_stream = lambda device: torch.cpu.Stream()
-    system.stream_handle_reader = lambda device: lambda: 0
+    system.streams = lambda device: streams
+    system.new_stream = streams.Stream
+    system.stream_handle_reader = lambda device: lambda: streams.current_stream().handle
     system.keep_for = lambda stream, tensor: None
-    system.queue = lambda device: contextlib.nullcontext((0, 0))
-    system.nccl_group = LikeNccl
-    CudaTransport.try_now = lambda *_: False  # the core would take them for what they are
+    system.prepare_watcher = lambda device: None
+    system.queue = lambda device: contextlib.nullcontext((0, streams.current_stream().handle))
+    dist.is_nccl_available, dist.ProcessGroupNCCL = lambda: True, LikeNccl
     work.Future = lambda devices: torch.futures.Future()
+    CudaTransport.try_now = lambda *_: False  # the core would take them for what they are
+    for transport in HostTransport, NetworkTransport:
+        transport.start = _after_the_copy_to_the_host(transport.start)
+    if queued:
+        streams.install(str(path), seed=int(os.environ.get("RANK", 0)))
     return torch.device("cpu")
 
 
+def _after_the_copy_to_the_host(start):
+    def staged(transport, call, blocking):
+        if (call.ballot is None and "cuda" in call.label) or call.kind in ("send", "recv"):
+            streams.current_stream().synchronize()
+        return start(transport, call, blocking)
+
+    return staged
+
+
+def occupy(seconds):
+    """Keeps the current stream busy."""
+    torch.cuda._sleep(int(seconds * 2e9)) if ON_GPU else streams.occupy(seconds)
+
+
 def cards_for(link, size):
-    """Each rank's card, such that ranks choose this link. None if there are too few GPUs."""
-    if link != "NCCL":
-        return [0] * size
-    return list(range(size)) if not ON_GPU or torch.cuda.device_count() >= size else None
+    """Each rank's card. With too few GPUs, NCCL's ranks share the first one; see `allow_nccl`."""
+    enough = not ON_GPU or torch.cuda.device_count() >= size
+    return list(range(size)) if link == "NCCL" and enough else [0] * size
+
+
+def allow_nccl(rank, cards):
+    if len(set(cards)) < len(cards):
+        pose_as_another_host(rank)

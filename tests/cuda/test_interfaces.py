@@ -13,10 +13,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedcomm as fc
-from tests.cuda.machine import ON_GPU
+from fusedcomm.comm.cuda import system
+from fusedcomm.comm.cuda.kernels import NativeKernels
+from tests.cuda.machine import ON_GPU, occupy
 from tests.cuda.test_links import IPC, NCCL, on_link
 
-LAYOUTS = [(IPC, 2), (NCCL, 1), (NCCL, 2)] if ON_GPU else [(IPC, 2)]
+LAYOUTS = [(IPC, 2), (NCCL, 2), *[(NCCL, 1)] * ON_GPU]
 
 
 def call_named_ops(rank, size, device):
@@ -49,10 +51,12 @@ def call_named_ops(rank, size, device):
 
 def submit_from_a_side_stream(rank, size, device):
     """The background thread sends an input that is still being made."""
-    with torch.cuda.stream(torch.cuda.Stream(device)):
-        source = torch.zeros(2**16, device=device)
-        torch.cuda._sleep(10**8)
-        handle = fc.allgather_async(source.add_(rank + 1), name="late")
+    streams = system.streams(device)
+    with streams.stream(streams.Stream(device)):
+        source, ones = torch.zeros(2**12, device=device), torch.ones(2**12, device=device)
+        occupy(0.1)
+        NativeKernels().convert([source], [ones], rank + 1)
+        handle = fc.allgather_async(source, name="late")
         while not fc.poll(handle):
             time.sleep(0.001)
         assert fc.synchronize(handle).view(size, -1).mean(1).tolist() == list(range(1, size + 1))
@@ -107,8 +111,7 @@ def test_every_interface_takes_device_tensors(link, size):
     def body(rank, device):
         fc.init()
         call_named_ops(rank, size, device)
-        if ON_GPU:
-            submit_from_a_side_stream(rank, size, device)
+        submit_from_a_side_stream(rank, size, device)
         train_in_every_way(rank, size, device)
         normalise_across_ranks(rank, size, device)
         fc.shutdown()

@@ -1,14 +1,17 @@
 """The kernels' values and addresses."""
 
+import math
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedcomm._core import DTYPES
-from fusedcomm.comm.cuda.kernels import NativeKernels
+from fusedcomm.comm.cuda import system
+from fusedcomm.comm.cuda.kernels import NativeKernels, TorchKernels
 from fusedcomm.training.buckets import Bucket
 from tests.cuda.machine import BUILD, ON_GPU, ROOT, take_device
 from tests.ranks import run_ranks
@@ -83,3 +86,38 @@ def test_a_bucket_takes_gradients_that_do_not_lie_like_their_parameters():
             parameters[2].grad = None
 
     run_ranks(1, body, backend=None)
+
+
+def test_a_bucket_takes_the_quick_way_whatever_the_strides_of_dimensions_of_size_one():
+    def body(rank):
+        device = take_device()
+        view = torch.zeros(4, 3, 1, 1, device=device)
+        gradient = torch.arange(12.0, device=device).as_strided(view.shape, (3, 1, 3, 3))
+        with system.queue(device) as queue:
+            bucket = NativeKernels().module.Bucket([view], DTYPES["float32"])
+            assert bucket.pack(queue, [gradient], 1.0, 0)
+        assert view.equal(gradient)
+
+    run_ranks(1, body, backend=None)
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.count += not function.is_view
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("packed", [torch.float32, torch.float16])
+def test_without_our_kernels_a_bucket_takes_as_many_operations_for_any_number_of_tensors(packed):
+    def operations(count):
+        sources = [None, *torch.arange(3.0 * count).view(count, 3), torch.tensor([1, 2, math.nan])]
+        views, flags = torch.ones(count + 2, 3, dtype=packed), torch.zeros(count + 2).int()
+        with Operations() as made:
+            TorchKernels().convert(list(views), sources, 0.5, flags)
+        assert views[0].eq(0).all() and views[1:-1].flatten().eq(torch.arange(3 * count) / 2).all()
+        assert flags.tolist() == [0] * (count + 1) + [1]
+        return made.count
+
+    assert operations(2) == operations(100)

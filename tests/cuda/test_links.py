@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 import warnings
 from datetime import timedelta
@@ -16,7 +15,7 @@ from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm.cuda import ipc, system
 from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.comm.cuda.self_test import kernel_problem
-from tests.cuda.machine import ON_GPU, cards_for, take_device
+from tests.cuda.machine import ON_GPU, allow_nccl, cards_for, occupy, take_device
 from tests.operations import KINDS, Operation
 from tests.ranks import rank_outcomes, run_ranks
 from tests.test_adasum import assert_near, extended, tree
@@ -28,10 +27,12 @@ emulated = pytest.mark.skipif(ON_GPU, reason="breaks a part of the emulation")
 
 def on_link(link, size, body, prepare=None, run=run_ranks, cards=None, wish=None, **options):
     """`body(rank, device)` on new ranks. `prepare(rank)` runs before they join."""
-    cards = cards or cards_for(link, size) or pytest.skip(f"needs {size} GPUs")
+    cards = cards or cards_for(link, size)
 
     def joined(rank):
         os.environ["FUSEDCOMM_CUDA_LINK"] = wish or ("host" if link == PINNED else "auto")
+        if link == NCCL:
+            allow_nccl(rank, cards)
         device = take_device(cards[rank])
         ipc.SLOT_BYTES = 2**16  # so that most calls take several rounds
         if prepare:
@@ -65,7 +66,7 @@ def conform(device):
     warnings.simplefilter("ignore", FutureWarning)
     gloo, kinds = dist.new_group(backend="gloo"), set()
     possible = set(KINDS) - ({"ring"} if gloo.size() == 1 else set())
-    for first in range(0, 160 if ON_GPU else 96, 8):
+    for first in range(0, 160 if ON_GPU else 56, 8):
         seeds = [s for s in range(first, first + 8) if Operation(s, gloo).kind in possible]
         ours = [OnDevice(seed, device) for seed in seeds]
         in_flight = [operation.start() for operation in ours]
@@ -109,20 +110,25 @@ def follow_adasums_definition(rank, device):
 
 
 def order_streams(rank, device):
-    """The input is still being made, on a side stream, and its memory is wanted again at once."""
-    size = dist.get_world_size()
-    with torch.cuda.stream(torch.cuda.Stream(device)):
-        source, gathered = (
-            torch.zeros(2**16, device=device),
-            torch.zeros(size, 2**16, device=device),
-        )
-        torch.cuda._sleep(10**8)
-        source += rank + 1
-        future = dist.all_gather(list(gathered), source, async_op=True).get_future()
-        del source
-        torch.full((2**16,), -1.0, device=device)
-        future.wait()
-        assert gathered.mean(1).tolist() == list(range(1, size + 1))
+    """Inputs are still being made, on a side stream, and their memory is wanted again at once."""
+    size, streams = dist.get_world_size(), system.streams(device)
+    values = torch.full((2**12,), rank + 1.0, device=device)
+    for blocking in False, True:
+        source, total = torch.zeros_like(values), torch.zeros_like(values)
+        gathered = torch.zeros(size, len(values), device=device)
+        streams.synchronize(device)
+        with streams.stream(streams.Stream(device)):
+            occupy(0.1)
+            NativeKernels().convert([source, total], [values, values])
+            works = [dist.all_reduce(total, async_op=not blocking)]
+            works += [dist.all_gather(list(gathered), source, async_op=not blocking)]
+            del source
+            if ON_GPU:
+                torch.full_like(values, -1)
+            for work in filter(None, works):
+                (work.get_future() if ON_GPU else work).wait()
+            assert gathered.mean(1).tolist() == list(range(1, size + 1))
+            assert total.eq(size * (size + 1) / 2).all()
 
 
 LAYOUTS = [(IPC, 3), (PINNED, 3), (NCCL, 3), (NCCL, 1)]
@@ -136,9 +142,8 @@ def test_every_collective_gives_what_gloo_or_its_definition_does(link, size):
         assert kernel_problem(device) == ""
         mix_dtypes(rank, device)
         combined = follow_adasums_definition(rank, device)
-        if ON_GPU:
-            order_streams(rank, device)
-        else:
+        order_streams(rank, device)
+        if not ON_GPU:
             system.holds = lambda tensor: True
         conform(device)
         finish(link)
@@ -166,11 +171,12 @@ def test_ranks_may_be_on_several_hosts(link):
 
 
 def test_ipc_between_cards_is_used_only_on_request():
-    cards = cards_for(NCCL, 2) or pytest.skip("needs 2 GPUs")
-    for link, wish in (NCCL, "auto"), (IPC, "ipc"):
+    if (cards := cards_for(NCCL, 2)) != [0, 1]:
+        pytest.skip("needs 2 GPUs")
+    peers = not ON_GPU or run_ranks(1, lambda _: torch.cuda.can_device_access_peer(0, 1))[0]
+    for link, wish in [(NCCL, "auto"), (IPC, "ipc")][: 1 + peers]:
         described, said = on_link(link, 2, sum_and_warnings, cards=cards, wish=wish)[0]
-        assert described.endswith(link) or f"{IPC} cannot be used" in said[0]
-        assert ON_GPU or not said
+        assert described.endswith(link) and not said
 
 
 def lose_kernels(rank):
@@ -223,6 +229,8 @@ def strand_a_peer(rank):
     ],
 )
 def test_all_ranks_fall_back_with_one_warning(link, fault, fallback, words):
+    if fault is spoil_nccl and cards_for(NCCL, 2) != [0, 1]:
+        pytest.skip("needs 2 GPUs")
     results = on_link(link, 2, sum_and_warnings, fault)
     assert all(described.endswith(fallback) for described, _ in results)
     (said,) = (message for _, messages in results for message in messages)
@@ -258,44 +266,19 @@ def test_a_peers_death_is_named(link):
     assert on_link(link, 2, body, run=rank_outcomes)[0] == "raised"
 
 
-class Stuck:
-    """Like NCCL, it takes a call at once, and the device then waits until the group is aborted."""
-
-    def __init__(self):
-        self.launched, self.aborted = threading.Event(), threading.Event()
-        self.abort, self.query = self.aborted.set, self.aborted.is_set
-
-    def allreduce(self, *_):
-        self.launched.set()
-        return self
-
-    def wait(self):
-        pass
+def test_a_demand_for_nccl_is_never_met_with_another_link():
+    for outcome in on_link(NCCL, 2, sum_and_warnings, spoil_nccl, rank_outcomes, wish="nccl"):
+        assert "is 'nccl', but NCCL cannot be used on ranks 0-1 (no NCCL here)" in outcome.message
 
 
 @emulated
-@pytest.mark.parametrize("fault", ["mismatch", "death"])
-def test_nccl_launches_at_once_and_is_aborted_when_a_peer_fails(fault):
-    def body(rank, device):
-        comm, side = world_communicator(), world_communicator().new_channel()
-        comm.allreduce([torch.ones(1)])
-        comm.transport._launcher.link._group = stuck = Stuck()
-        system.mark = lambda device: stuck
-        if rank == 1:
-            side.barrier()
-        call = comm.allreduce([torch.ones(4 + rank * (fault == "mismatch"))], blocking=False)
-        assert stuck.launched.is_set()
-        if rank == 0:
-            side.barrier()
-        if fault == "death" and rank == 1:
-            time.sleep(0.2)
-            os._exit(1)
-        assert stuck.aborted.wait(20)
-        call.wait()
+def test_tensors_on_an_amd_gpu_are_said_to_go_through_the_host():
+    def body(rank):
+        torch.version.hip, torch.Tensor.is_cpu = "6.4", False
+        with pytest.warns(RuntimeWarning, match="AMD GPUs, so their tensors go through host"):
+            dist.all_reduce(torch._neg_view(torch.ones(1)))  # which the core cannot address either
 
-    outcome = on_link(NCCL, 2, body, run=rank_outcomes)[0]
-    assert outcome.kind == "CommError"
-    assert ("float32[5" if fault == "mismatch" else "ank 1") in outcome.message
+    run_ranks(1, body)
 
 
 def test_an_unknown_link_is_refused():

@@ -16,17 +16,20 @@ from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.options import Options
 from fusedcomm.training.data_parallel import DataParallel
-from tests.cuda.machine import ON_GPU, cards_for, take_device
-from tests.cuda.test_links import IPC, NCCL, on_link
+from tests.cuda.machine import ON_GPU, allow_nccl, cards_for, occupy, take_device
+from tests.cuda.nccl import LikeNccl
+from tests.cuda.test_links import IPC, NCCL, emulated, on_link
 from tests.models import QUIET, Net, assert_replicas_match, fit, fit_alone, launch, samples
 
 MIXED = "16-mixed" if ON_GPU else "bf16-mixed"
 
 
 def fit_on(link, options, size=2, checkpoint=None, save=None, **arguments):
-    cards = cards_for(link, size) or pytest.skip(f"needs {size} GPUs")
+    cards = cards_for(link, size)
 
     def body(rank):
+        if link == NCCL:
+            allow_nccl(rank, cards)
         device = take_device(cards[rank])
         devices = [torch.device("cuda", card) if ON_GPU else device for card in cards]
         strategy = FusedCommStrategy(parallel_devices=devices, timeout=60, **options)
@@ -79,6 +82,14 @@ def reduced(device, **options):
     return model, reducer, step
 
 
+def only_on_the_host(read):
+    def checked(tensor):
+        assert not tensor.is_floating_point(), "this would wait for the device"
+        return read(tensor)
+
+    return checked
+
+
 def test_a_bucket_takes_one_launch_each_way_and_no_synchronisation():
     def body(rank, device):
         _, _, step = reduced(device, compression="bf16")
@@ -97,23 +108,26 @@ def test_a_bucket_takes_one_launch_each_way_and_no_synchronisation():
         count(kernels, "convert"), count(kernels.Bucket, "pack"), count(kernels.Bucket, "unpack")
         if ON_GPU:
             torch.cuda.set_sync_debug_mode("error")
+        else:
+            for read in "item", "tolist", "cpu", "__bool__", "__float__":
+                setattr(torch.Tensor, read, only_on_the_host(getattr(torch.Tensor, read)))
         step()
         return launches
 
-    assert on_link(NCCL, 1, body) == [[("pack", 6), ("unpack", 6)]]
+    assert on_link(NCCL, 2, body) == [[("pack", 6), ("unpack", 6)]] * 2
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs real streams")
+@pytest.mark.skipif(not ON_GPU, reason="the emulation cannot queue torch's own operations")
 def test_the_host_runs_ahead_of_a_busy_device():
     def body(rank, device):
         _, _, step = reduced(device)
         step(), step()
-        torch.cuda._sleep(2 * 10**9)
+        occupy(1)
         busy = torch.cuda.current_stream().record_event()
         step()
         return not busy.query()
 
-    assert on_link(IPC, 2, body) == [True, True]
+    assert on_link(IPC, 2, body) == on_link(NCCL, 2, body) == [True, True]
 
 
 def test_a_gradient_that_is_not_finite_is_reported_one_step_late():
@@ -130,28 +144,41 @@ def test_a_gradient_that_is_not_finite_is_reported_one_step_late():
     assert "'b.bias' is NaN or infinite on rank 1" in said and not silent
 
 
-@pytest.mark.parametrize(("link", "size", "early"), [(NCCL, 2, False), (IPC, 2, True)])
-def test_buckets_wait_for_the_end_of_backward_if_it_may_make_other_nccl_calls(link, size, early):
+@pytest.mark.parametrize("link", [NCCL, IPC])
+def test_buckets_overlap_backward_whatever_other_calls_the_step_makes(link):
     def body(rank, device):
         model, reducer, step = reduced(device, fusion_threshold_mb=0)
-        launched = []
+        started = []
         model.a.weight.register_post_accumulate_grad_hook(
-            lambda _: launched.append(bool(reducer._layout.handles))
+            lambda _: started.append(len(reducer._layout.handles))
         )
 
         def with_collective(loss):
             dist.all_reduce(loss.detach().clone())
             return loss
 
-        for spoil in torch.clone, torch.clone, with_collective, torch.clone:
-            step(spoil)
-        hook = model.b.bias.register_hook(with_collective)
-        step()
-        hook.remove()
-        step()
-        return launched
+        step(), step(with_collective)
+        model.b.bias.register_hook(with_collective)
+        step(), step()
+        return started
 
-    assert on_link(link, size, body) == [[False, True, early, True, True, early]] * size
+    for started in on_link(link, 2, body):
+        assert min(started) >= 5  # of six, and the last comes with this gradient
+
+
+@emulated
+def test_nccl_is_made_once_before_training_and_sums_buckets_in_its_own_memory():
+    def body(rank, device):
+        _, reducer, step = reduced(device)
+        (nccl,) = LikeNccl.made
+        step()
+        del nccl.launched[:]
+        step()
+        ((name, op),), (bucket,) = nccl.launched, next(iter(reducer._layouts.values())).buckets
+        assert LikeNccl.made == [nccl] and nccl.allocated == [bucket.flat.numel()]
+        assert name == "allreduce" and op == dist.ReduceOp.SUM
+
+    on_link(NCCL, 2, body)
 
 
 def test_the_benchmark_compares_all_that_has_a_target():

@@ -45,7 +45,8 @@ class Arguments:
     def one(self, tensors: Tensor | Sequence[Tensor]) -> Tensor:
         if isinstance(tensors, Tensor):
             return tensors
-        self.require(len(tensors) == 1, f"expected one tensor, got a list of {len(tensors)}")
+        if len(tensors) != 1:
+            self.require(False, f"expected one tensor, got a list of {len(tensors)}")
         return tensors[0]
 
     def per_rank(self, lists: Sequence[Any], like: Tensor, uneven: bool = False) -> list[Tensor]:
@@ -72,7 +73,8 @@ class Arguments:
     def root(self, opts: Any) -> int:
         root: int = getattr(opts, "rootRank", opts) or 0
         size = self._comm.size
-        self.require(0 <= root < size, f"root {root} is not in a group of {size} ranks")
+        if not 0 <= root < size:
+            self.require(False, f"root {root} is not in a group of {size} ranks")
         self.require(getattr(opts, "rootTensor", 0) == 0, "the root tensor must be number 0")
         return root
 
@@ -81,10 +83,11 @@ class Arguments:
         given = getattr(opts, "reduceOp", opts)
         if given is None:
             return "sum", None
-        if hash(given) == hash(dist.ReduceOp.PREMUL_SUM):
-            return "sum", premul_factor(given)
-        self.require(hash(given) in OPS, f"there is no op {getattr(given, 'op', given)}")
-        return OPS[hash(given)], None
+        if plain := OPS.get(hash(given)):
+            return plain, None
+        scales = hash(given) == hash(dist.ReduceOp.PREMUL_SUM)
+        self.require(scales, f"there is no op {getattr(given, 'op', given)}")
+        return "sum", premul_factor(given)
 
     def scaled(self, tensors: Sequence[Tensor], factor: Tensor | float | None) -> list[Tensor]:
         if factor is None:

@@ -97,9 +97,13 @@ class ProcessGroup(PythonProcessGroup):
         args = Arguments(self.comm, "reduce")
         tensor, root = args.one(tensors), args.root(root if opts is None else opts)
         op, factor = args.op(opts if hasattr(opts, "reduceOp") else op)
-        outputs = [tensor] if self.comm.rank == root else []
-        inputs = self._only(root, args.scaled([tensor], factor))
         label = f"reduce to rank {self.comm.job_ranks[root]}"
+        output = tensor if self.comm.rank == root else None
+        usual = factor is None and is_blocking(opts)
+        if usual and self.comm.try_now("reduce_scatter", output, tensor, op, root, label):
+            return None
+        outputs = [] if output is None else [output]
+        inputs = self._only(root, args.scaled([tensor], factor))
         handle = self.comm.reduce_scatter(outputs, inputs, op, label, is_blocking(opts))
         return self._end(handle, [tensor], opts)
 
@@ -107,8 +111,12 @@ class ProcessGroup(PythonProcessGroup):
         """An all-to-all in which only the root receives."""
         args = Arguments(self.comm, "gather")
         tensor, root = args.one(inputs), args.root(opts)
-        parts = args.at_root(outputs, tensor, root)
         label = f"gather to rank {self.comm.job_ranks[root]}"
+        if (not outputs and is_blocking(opts)) or _is_usual(opts, outputs, inputs):
+            listed = outputs[0] if outputs else None
+            if self.comm.try_now("all_to_all", listed, tensor, None, root, label):
+                return None
+        parts = args.at_root(outputs, tensor, root)
         handle = self.comm.alltoall(parts, self._only(root, [tensor]), label, is_blocking(opts))
         return self._end(handle, [t for part in parts for t in part], opts)
 
@@ -116,8 +124,12 @@ class ProcessGroup(PythonProcessGroup):
         """An all-to-all in which only the root sends."""
         args = Arguments(self.comm, "scatter")
         tensor, root = args.one(outputs), args.root(opts)
-        parts = args.at_root(inputs, tensor, root)
         label = f"scatter from rank {self.comm.job_ranks[root]}"
+        if (not inputs and is_blocking(opts)) or _is_usual(opts, inputs, outputs):
+            listed = inputs[0] if inputs else None
+            if self.comm.try_now("all_to_all", tensor, listed, None, root, label):
+                return None
+        parts = args.at_root(inputs, tensor, root)
         handle = self.comm.alltoall(self._only(root, [tensor]), parts, label, is_blocking(opts))
         return self._end(handle, [tensor], opts)
 

@@ -47,12 +47,14 @@ class Communicator:
         inputs: Side,
         op: Op | None = None,
         root: int | None = None,
+        label: str = "",
     ) -> bool:
         """A short cut for the usual blocking call. If it returns False, it has done nothing.
 
         Where a call has a part for each rank, a side is a list of those, or the whole of them.
+        With a `root`, that side is only the root's part, or None on ranks that have none.
         """
-        return not trace.is_on() and self.transport.try_now(kind, outputs, inputs, op, root)
+        return not trace.is_on() and self.transport.try_now(kind, outputs, inputs, op, root, label)
 
     def allreduce(
         self, tensors: Tensors, op: Op = "sum", label: str = "", blocking: bool = True
@@ -62,7 +64,7 @@ class Communicator:
 
     def allreduce_now(self, tensor: Tensor, op: Op) -> None:
         """A blocking `allreduce`, by the transport's shortest path."""
-        if trace.is_on() or not self.transport.try_now("all_reduce", tensor, None, op, None):
+        if trace.is_on() or not self.transport.try_now("all_reduce", tensor, None, op, None, ""):
             self.allreduce([tensor], op)
 
     def broadcast(
@@ -134,9 +136,18 @@ class Communicator:
         """If all ranks share a tensor from `allocate`: the address of each one's, from here."""
         return self.transport.counterparts(tensor)
 
-    def ordered_launches(self) -> int:
-        """How many calls so far must keep one order on all ranks, across all channels."""
-        return self.transport.ordered_launches()
+    def connect_device(self, device: torch.device) -> None:
+        """A blocking collective, after which no call on this device waits for a connection."""
+        self.allocate(0, torch.float32, device)
+
+    def confirm(self) -> None:
+        """Raises CommError if tensors may hold the result of an incomplete call, on any channel.
+
+        On a device, `wait` returns before the result exists, and a later fault can leave garbage in
+        its place. Call this before saving what was computed from results. It waits for the device,
+        but for no peer.
+        """
+        self.transport.confirm()
 
     def absent_ranks(self) -> list[int]:
         """The ranks for which the running collective is known to be waiting. Never blocks."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from fusedcomm import _core
 from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
-from fusedcomm.comm.cuda.transport import CudaTransport
+from fusedcomm.comm.cuda.transport import CudaTransport, Group
 from fusedcomm.comm.handshake import CannotShare
 from fusedcomm.comm.host import HostTransport
 from fusedcomm.comm.network.transport import NetworkTransport
@@ -52,4 +52,6 @@ def connect(
         transport = over([[alone] for alone in range(len(places))])
     # The rank that serves the store must not exit while another is still reading from it.
     Communicator(transport).barrier("start-up")
-    return Communicator(CudaTransport(transport, store) if system.has_devices() else transport)
+    return Communicator(
+        CudaTransport(transport, Group(store)) if system.has_devices() else transport
+    )

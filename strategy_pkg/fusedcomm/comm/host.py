@@ -45,10 +45,14 @@ class HostTransport(Transport):
         if call.kind in MESSAGES:
             return self._post(call)
         in_flight = self._in_flight
-        if blocking and not in_flight.collectives and self.endpoint.start(call, True) is not None:
+        ticket = self.endpoint.start(call, blocking)
+        if ticket == 0 and not in_flight.collectives:
             return DONE
         held = Borrowed()
-        ticket = self.endpoint.start(held.borrow(call), blocking)
+        if ticket is None:
+            ticket = self.endpoint.start(held.borrow(call), blocking)
+        else:
+            held += call.tensors() if call.ballot is None else [call.ballot]
         handle = DONE
         if ticket:
             handle = Pending(self, self.endpoint, in_flight, ticket, held)
@@ -59,11 +63,11 @@ class HostTransport(Transport):
         return handle
 
     def try_now(
-        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None
+        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None, label: str
     ) -> bool:
         if self._in_flight.collectives:  # whose results may have yet to be written back
             return False
-        return self.endpoint.try_now(kind, outputs, inputs, op, root)
+        return self.endpoint.try_now(kind, outputs, inputs, op, root, label)
 
     def new_channel(self, exchange: Exchange) -> Transport:
         return HostTransport(exchange, self.rank, self.job_ranks, self.timeout, self._cores)
@@ -83,9 +87,10 @@ class HostTransport(Transport):
     def health(self) -> Health:
         try:
             endpoint = self.endpoint
-            return Health(endpoint.failure(), endpoint.dead_ranks(), endpoint.absent_ranks())
+            faults = endpoint.failure(), endpoint.find_departures("A call", False)
+            return Health(*faults, endpoint.dead_ranks(), endpoint.absent_ranks())
         except CommError as error:  # it is closed, or this is a forked child
-            return Health(error.fault, [], [])
+            return Health(error.fault, None, [], [])
 
     def drain(self) -> None:
         for pending in self._in_flight.collectives.copy():

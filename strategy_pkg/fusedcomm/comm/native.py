@@ -1,6 +1,7 @@
 """What the native core needs of a tensor: a dtype that it knows, and plain memory on the host."""
 
 import os
+import warnings
 from functools import cache
 
 import torch
@@ -16,6 +17,11 @@ DTYPE_CODES |= {
     for name, dtype in vars(torch).items()
     if name.startswith(("float8_", "float4_"))
 }
+
+_NO_ROCM = (
+    "fusedcomm has no link between AMD GPUs, so their tensors go through host memory, which is "
+    "slow. torch's 'nccl' backend and Lightning's 'ddp' use RCCL."
+)
 
 
 @cache
@@ -48,6 +54,8 @@ class Borrowed(list[Tensor]):
             raise ValueError(
                 f"cannot send a {tensor.layout} tensor of {tensor.dtype} on device {tensor.device}"
             )
+        if torch.version.hip and not tensor.is_cpu:
+            warnings.warn(_NO_ROCM, RuntimeWarning, stacklevel=1)
         with torch.inference_mode():
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         if written:

@@ -58,6 +58,7 @@ class Joined(Handle):
 
 class Health(NamedTuple):
     fault: Fault | None  # what later calls will raise
+    departure: Fault | None  # a peer's death or failure, which no call here may have met yet
     dead: list[int]  # job ranks
     absent: list[int]  # the ranks for which the running collective is known to be waiting
 
@@ -75,7 +76,7 @@ class Transport(ABC):
         """Raises ValueError, with only the problem in it, before anything is sent."""
 
     def try_now(
-        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None
+        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None, label: str
     ) -> bool:
         return False
 
@@ -90,8 +91,9 @@ class Transport(ABC):
     def counterparts(self, tensor: Tensor) -> list[int] | None:
         return None
 
-    def ordered_launches(self) -> int:
-        return 0
+    def confirm(self) -> None:
+        """In host memory, a call that has returned has its result."""
+        return
 
     @abstractmethod
     def health(self) -> Health:

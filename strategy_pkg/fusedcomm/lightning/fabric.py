@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,7 +41,8 @@ class Replicated(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()
-        output = self.module(*args, **kwargs)
+        with self.parallel.compiling_by_bucket() if self.parallel else nullcontext():
+            output = self.module(*args, **kwargs)
         self._after_forward(output)
         return output
 

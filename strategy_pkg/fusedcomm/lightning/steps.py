@@ -64,6 +64,7 @@ class Steps:
         self._optimizers = optimizers
         self._follow_optimizers()
         self._parallel.before_forward(self._syncs)
+        step = self._parallel.compiling_by_bucket()(step)
         if not self._automatic:
             with self._parallel.reducing(self._syncs):  # a bare loss.backward() reduces too
                 return step()

@@ -1,17 +1,18 @@
 """One module replicated over the ranks: what DistributedDataParallel does, without a wrapper."""
 
 import warnings
-from collections.abc import Container, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Container, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from fusedcomm._torch_private import graphs_split_at
 from fusedcomm.comm import Communicator, Op
 from fusedcomm.comm.gather import as_tensor
-from fusedcomm.comm.memory import HOST
+from fusedcomm.comm.memory import HOST, on_device
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import AdasumStep
 from fusedcomm.training.fused import FUSABLE, FusedStep
@@ -37,7 +38,7 @@ from fusedcomm.training.sync_batchnorm import SyncBatchNorm
 class DataParallel:
     """Under Adasum there is no reducer: gradients stay local, and the optimizers' updates combine.
 
-    All methods but `index_of`, `reducing` and `close` are collectives.
+    All methods but `index_of`, the two contexts and `close` are collectives.
     """
 
     def __init__(self, comm: Communicator, module: nn.Module, options: Options) -> None:
@@ -71,6 +72,9 @@ class DataParallel:
             self.comm.broadcast(changed, 0, "the module's parameters")
         if self.reducer is not None and (changed or not named or [*named] != [*self._named]):
             self.reducer.track(named, sparse_parameters(self.module), type(self.module).__name__)
+        devices = [parameter.device for parameter in changed if on_device(parameter)]
+        if self.reducer is not None and devices:
+            self.reducer.route.channel.connect_device(devices[0])  # now, since hooks never wait
         self._named, self._forms = named, forms
         self._indices = {parameter: index for index, parameter in enumerate(forms)}
 
@@ -87,8 +91,13 @@ class DataParallel:
         if self._buffers_stale and self.options.broadcast_buffers:
             self._buffers.refresh()
         self._buffers_stale = reduces
-        if self.reducer is not None:
-            self.reducer.route.order.skip()
+
+    @contextmanager
+    def compiling_by_bucket(self) -> Iterator[None]:
+        """For a forward pass. A compiled graph gives all its gradients at once, at its very end."""
+        size = self.options.fusion_threshold_mb
+        with graphs_split_at(size) if self.reducer and self.comm.size > 1 else nullcontext():
+            yield
 
     def reducing(self, active: bool) -> AbstractContextManager[None]:
         return nullcontext() if self.reducer is None else self.reducer.reducing(active)

@@ -147,7 +147,6 @@ class Reducer:
         self._layout: Layout | None = None
         self._trainable = b""
         self._spent: Tensor | None = None  # a parameter whose `.grad` is to be freed
-        self.route.order.skip()
 
     def _add_hooks(self, index: int, parameter: Tensor) -> None:
         # A frozen parameter may train later, but takes a hook only while it requires a gradient.

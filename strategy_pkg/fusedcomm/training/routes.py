@@ -33,7 +33,6 @@ class Route:
     def __init__(self, comm: Communicator, channel: Communicator, options: Options) -> None:
         self.comm, self.channel, self.options = comm, channel, options
         self.op = cast(Op, options.op)
-        self.order = _LaunchOrder(comm)
 
     def plan(self, parameters: Sequence[Tensor], members: list[int]) -> list[list[int]]:
         """Groups these indices into buckets, in their order of starting."""
@@ -58,23 +57,16 @@ class Route:
         """Returns how many of the buckets may start before backward has ended."""
         for bucket in buckets:
             bucket.claim()
-        hold = self.order.begin()
-        # Until `relocate`, the channel may have yet to connect the devices, which waits for peers.
-        held = (b.number for b in buckets if on_device(b.flat) and (hold or not b.relocated))
-        return next(held, len(buckets))
+        return len(buckets)
 
     def start(self, bucket: Bucket) -> Handle:
         """Begins to reduce the bucket's buffer in place."""
-        self.order.check()
-        handle = self.channel.allreduce(
+        return self.channel.allreduce(
             [bucket.flat], self.op_for(bucket), bucket.label, blocking=False
         )
-        self.order.skip()
-        return handle
 
     def agree(self, flags: Tensor, label: str) -> None:
         """ORs the bytes over the ranks."""
-        self.order.end()
         self.comm.allreduce([flags], "bor", label)
 
     def scale(self, weight: Scale) -> Scale:
@@ -93,34 +85,3 @@ class Route:
 
     def reduce_sparse(self, tensor: Tensor) -> Tensor:
         return sparse_sum(self.channel, tensor) / (self.comm.size if self.op == "average" else 1)
-
-
-class _LaunchOrder:
-    """Notices other calls in backward that all ranks must launch in one order with the buckets.
-
-    Ranks whose hooks fire in different orders would start their buckets on different sides of such
-    a call, and could deadlock. So the buckets wait for the end of backward wherever one may come.
-    """
-
-    def __init__(self, comm: Communicator) -> None:
-        self._count = comm.ordered_launches
-        self._in_backward = self._seen_in_backward = False
-        self.skip()
-
-    def skip(self) -> None:
-        """Disregards the launches so far."""
-        self._launches = self._count()
-
-    def begin(self) -> bool:
-        """Whether to hold the buckets. A call in forward may have a twin in backward."""
-        hold = self._seen_in_backward or self._count() != self._launches
-        self._in_backward = True
-        self.skip()
-        return hold
-
-    def check(self) -> None:
-        self._seen_in_backward |= self._in_backward and self._count() != self._launches
-
-    def end(self) -> None:
-        self.check()
-        self._in_backward = False

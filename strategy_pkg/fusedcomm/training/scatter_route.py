@@ -37,12 +37,9 @@ class ScatterRoute(Route):
         if self._stays(bucket):
             return DONE
         shards = self.step.shards(bucket)
-        self.order.check()
-        handle = self.channel.reduce_scatter(
+        return self.channel.reduce_scatter(
             shards[self.comm.rank], shards, self.op_for(bucket), bucket.label, blocking=False
         )
-        self.order.skip()
-        return handle
 
     def finish(self, bucket: Bucket, positions: list[int], scale: Scale, misplaced: bool) -> None:
         if self.step is None:

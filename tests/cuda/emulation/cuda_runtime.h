@@ -1,6 +1,6 @@
 // Stands in for the CUDA runtime, so that the unchanged sources of csrc/cuda run on a CPU.
-// A launch runs at once, block after block. Streams and events therefore do nothing, and nothing
-// here can show that work is ordered rightly on a device.
+// A launch runs block after block. It and the events between processes go on the queues of
+// tests/cuda/streams.py, or run at once if that is not installed.
 #pragma once
 
 #include <cmath>
@@ -37,13 +37,13 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+cudaError_t launch_grid(const cudaLaunchConfig_t& config, std::function<void()> thread);
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 32764);
-  return run_grid(*config, [&] { kernel(arguments...); });
+  return launch_grid(*config, [=] { kernel(arguments...); });
 }
 
 struct cudaIpcMemHandle_t {
@@ -51,17 +51,20 @@ struct cudaIpcMemHandle_t {
   int descriptor;
   std::size_t bytes;
 };
-struct cudaIpcEventHandle_t {};
+using cudaIpcEventHandle_t = cudaIpcMemHandle_t;
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes);
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* memory);
 cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned flags);
 cudaError_t cudaIpcCloseMemHandle(void* memory);
 
-inline const char* cudaGetErrorString(cudaError_t) { return "the emulated call failed"; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event);
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t handle);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
 
-constexpr auto succeed = [](auto...) { return cudaSuccess; };
-constexpr auto cudaGetLastError = succeed, cudaSetDevice = succeed,
-               cudaEventCreateWithFlags = succeed, cudaEventDestroy = succeed,
-               cudaEventRecord = succeed, cudaStreamWaitEvent = succeed,
-               cudaIpcGetEventHandle = succeed, cudaIpcOpenEventHandle = succeed;
+inline const char* cudaGetErrorString(cudaError_t) { return "the emulated call failed"; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }

@@ -6,6 +6,8 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <cstdint>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -13,6 +15,12 @@
 #include <vector>
 
 dim3 gridDim, blockIdx, threadIdx;
+
+// In device memory. A wait is for whichever record came last on the host.
+struct Event {
+  std::atomic<std::uint64_t> recorded;
+  std::atomic<std::uint64_t> reached;
+};
 
 namespace {
 
@@ -75,25 +83,46 @@ cudaError_t map(void** memory, int descriptor, std::size_t bytes) {
   return cudaSuccess;
 }
 
+using Work = std::function<bool()>;  // false for as long as it cannot end
+using Hook = void (*)(cudaStream_t, Work*);
+Hook queue = nullptr;
+
+cudaError_t enqueue(cudaStream_t stream, Work work) {
+  if (queue == nullptr) return work() ? cudaSuccess : cudaErrorUnknown;
+  queue(stream, new Work(std::move(work)));
+  return cudaSuccess;
+}
+
 }  // namespace
+
+extern "C" [[gnu::visibility("default")]] void queue_through(Hook hook) { queue = hook; }
+
+extern "C" [[gnu::visibility("default")]] bool run_queued(Work* work) {
+  if (!(*work)()) return false;
+  delete work;
+  return true;
+}
 
 void __syncthreads() {
   if (running == nullptr) std::abort();  // thread 0 never came here
   swapcontext(&running->context, &scheduler);
 }
 
-cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
-  const std::lock_guard lock(device);
-  gridDim = config.gridDim;
-  if (gridDim.x == 0 || gridDim.y == 0 || gridDim.y > 65535) return cudaErrorUnknown;
-  fibers.resize(config.blockDim.x);
-  body = &thread;
-  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-      if (!run_block(config.blockDim.x)) return cudaErrorUnknown;
+cudaError_t launch_grid(const cudaLaunchConfig_t& config, std::function<void()> thread) {
+  const dim3 grid = config.gridDim;
+  if (grid.x == 0 || grid.y == 0 || grid.y > 65535) return cudaErrorUnknown;
+  return enqueue(config.stream, [grid, threads = config.blockDim.x, thread = std::move(thread)] {
+    const std::lock_guard lock(device);
+    gridDim = grid;
+    fibers.resize(threads);
+    body = &thread;
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+        if (!run_block(threads)) std::abort();
+      }
     }
-  }
-  return cudaSuccess;
+    return true;
+  });
 }
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
@@ -120,4 +149,30 @@ cudaError_t cudaIpcCloseMemHandle(void* memory) {
   const cudaIpcMemHandle_t handle = mappings.extract(memory).mapped();
   close(handle.descriptor);
   return munmap(memory, handle.bytes) == 0 ? cudaSuccess : cudaErrorUnknown;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return cudaMalloc(reinterpret_cast<void**>(event), sizeof(Event));
+}
+
+cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event) {
+  return cudaIpcGetMemHandle(handle, event);
+}
+
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t handle) {
+  return cudaIpcOpenMemHandle(reinterpret_cast<void**>(event), handle, 0);
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaIpcCloseMemHandle(event); }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return enqueue(stream, [event, number = ++event->recorded] {
+    event->reached = number;
+    return true;
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return enqueue(stream,
+                 [event, number = event->recorded.load()] { return event->reached >= number; });
 }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from fusedcomm._core import name_ranks
+from fusedcomm._core import CommError, name_ranks
 from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
 from fusedcomm.comm.cuda.ipc import IpcLink
@@ -26,7 +26,7 @@ from fusedcomm.comm.waiting import looks
 from fusedcomm.comm.worker import Worker
 
 VARIABLE = "FUSEDCOMM_CUDA_LINK"
-_WISHES = ("auto", "ipc", "host")
+_WISHES = ("auto", "nccl", "ipc", "host")
 _TEST_SECONDS = 600.0  # NCCL can take minutes to connect a large job
 
 _said: set[str] = set()  # every channel chooses anew, and would repeat the first one's warnings
@@ -56,13 +56,15 @@ def choose_link(host: Communicator, store: dist.Store, device: torch.device) -> 
     wants_ipc = wish == "ipc" or (wish == "auto" and cards == 1 < host.size)
     if wants_ipc and one_machine and isinstance(kernels, NativeKernels):
         candidates.append((IpcLink.name, lambda: IpcLink(host.new_channel(), device, kernels)))
-    if wish != "host" and cards == host.size:
+    if wish == "nccl" or (wish != "host" and cards == host.size):
         candidates.append((NcclLink.name, lambda: NcclLink(host, store, device)))
     successors = [*(name for name, _ in candidates[1:]), PinnedLink.name]
     for (name, make), successor in zip(candidates, successors, strict=False):
         link, problem = _try_out(host, make)
         if link is not None:
             return link
+        if wish == "nccl":
+            raise CommError(f"{VARIABLE} is 'nccl', but NCCL cannot be used {problem}.")
         _warn(host, name, problem, successor)
     return PinnedLink(host.new_channel(), device)
 

@@ -27,8 +27,7 @@ _REDUCIBLE: dict[str, tuple[torch.dtype, ...]] = {
 }
 
 
-def can_run(call: Call) -> bool:
-    tensors = call.tensors()
+def can_run(call: Call, tensors: Tensors) -> bool:
     dtypes = {tensor.dtype for tensor in tensors}
     return (
         all(tensor.layout is torch.strided for tensor in tensors)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedcomm.comm.call import Tensors
-from fusedcomm.comm.cuda.kernels import is_plain
+from fusedcomm.comm.cuda.kernels import NativeKernels, is_plain
 from fusedcomm.comm.cuda.self_test import kernels_for
 
 _ALIGNMENT = 16
@@ -29,14 +29,17 @@ class FusionBuffer:
         borrowed: bool = True,
     ) -> None:
         self._parts, self._device = parts, device
-        self.sizes = [padded_bytes(part) for part in parts]
+        self._tensors = tensors = [tensor for part in parts for tensor in part]
+        self._lengths = [tensor.nbytes for tensor in tensors]
+        padded = (_padded(length) for length in self._lengths)
+        edges = [[0, *itertools.accumulate(itertools.islice(padded, len(part)))] for part in parts]
+        self.sizes = [within[-1] for within in edges]
         if equal:
             self.sizes = [max(self.sizes)] * len(parts)
+        starts = itertools.accumulate(self.sizes, initial=0)
         self._offsets = [
-            list(itertools.accumulate((padded_bytes([t]) for t in part), initial=start))
-            for part, start in zip(parts, itertools.accumulate([0, *self.sizes]), strict=False)
+            [at + edge for edge in own[:-1]] for own, at in zip(edges, starts, strict=False)
         ]
-        tensors = [tensor for part in parts for tensor in part]
         if exact and len(tensors) == 1:
             self.sizes = [tensors[0].nbytes]
         length = sum(self.sizes)
@@ -48,35 +51,44 @@ class FusionBuffer:
             self.flat = torch.empty(length, dtype=torch.uint8, device=device)
 
     def pack(self) -> Tensor:
-        if not self._borrowed:
-            kernels_for(self._device).convert(*self._pairs())
+        self._copy(inward=True)
         return self.flat
 
     def unpack(self) -> None:
-        if not self._borrowed:
-            places, tensors = self._pairs()
-            kernels_for(self._device).convert(tensors, places)
+        self._copy(inward=False)
 
     def places(self, index: int, like: Tensors) -> list[Tensor]:
         """Where the tensors of one part go, each shaped like its counterpart in `like`."""
         return [
             self.flat[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for at, tensor in zip(self._offsets[index], like, strict=False)
+            for at, tensor in zip(self._offsets[index], like, strict=True)
         ]
 
-    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+    def _copy(self, inward: bool) -> None:
+        if self._borrowed:
+            return
+        kernels, tensors = kernels_for(self._device), self._tensors
+        if isinstance(kernels, NativeKernels) and all(map(self._is_one_block, tensors)):
+            # By address, since a view for each of a model's buffers would take a millisecond.
+            base = self.flat.data_ptr()
+            inside = [base + at for part in self._offsets for at in part]
+            outside = [tensor.data_ptr() for tensor in tensors]
+            ends = (inside, outside) if inward else (outside, inside)
+            kernels.copy(self._device, list(zip(*ends, self._lengths, strict=True)))
+            return
         places = [place for i, part in enumerate(self._parts) for place in self.places(i, part)]
-        return places, [tensor for part in self._parts for tensor in part]
+        kernels.convert(*((places, tensors) if inward else (tensors, places)))
+
+    def _is_one_block(self, tensor: Tensor) -> bool:
+        return tensor.device == self._device and is_plain(tensor) and tensor.is_contiguous()
 
     def _in_place(self, tensors: list[Tensor], length: int) -> bool:
-        if not length or sum(tensor.nbytes for tensor in tensors) != length:
+        if not length or sum(self._lengths) != length:
             return False
-        first, offsets = tensors[0], (at for part in self._offsets for at in part[:-1])
+        first, offsets = tensors[0], (at for part in self._offsets for at in part)
         return all(
-            tensor.device == self._device
+            self._is_one_block(tensor)
             and tensor.dtype == first.dtype
-            and is_plain(tensor)
-            and tensor.is_contiguous()
             and tensor.data_ptr() == first.data_ptr() + at
             and tensor.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
             for tensor, at in zip(tensors, offsets, strict=True)
@@ -84,4 +96,8 @@ class FusionBuffer:
 
 
 def padded_bytes(tensors: Tensors) -> int:
-    return sum(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
+    return sum(_padded(tensor.nbytes) for tensor in tensors)
+
+
+def _padded(length: int) -> int:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT

@@ -1,7 +1,8 @@
 """The local work on a device, as torch operations and as our own kernels. Neither waits for it."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -43,13 +44,24 @@ class TorchKernels:
 
         Sets an int32 in `flags` to 1 for each target that is then not finite, and leaves the rest.
         """
-        for index, (target, source) in enumerate(zip(targets, sources, strict=True)):
+        alike: dict[Hashable, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        zeros = []
+        for target, source in zip(targets, sources, strict=True):
             if source is None:
-                target.zero_()
-                continue
-            convert_with_torch(target, source, scale)
-            if flags is not None:
-                flags[index].bitwise_or_(target.isfinite().all().logical_not())
+                zeros.append(target)
+            elif not is_plain(target):  # which torch's operations on lists cannot write
+                convert_with_torch(target, source, scale)
+            else:
+                alike[target.device, target.dtype, source.dtype].append((target, source))
+        if zeros:
+            torch._foreach_zero_(zeros)
+        for pairs in alike.values():
+            _convert_alike([target for target, _ in pairs], [source for _, source in pairs], scale)
+        if flags is not None and targets:
+            # The largest magnitude is finite only if all are. An empty tensor has none.
+            filled = [target if target.numel() else target.new_zeros(1) for target in targets]
+            largest = torch.stack(torch._foreach_norm(filled, math.inf))
+            flags[: len(targets)].bitwise_or_(largest.isfinite().logical_not_())
 
     def measure(self, shard: Shard, rows: Tensor, inputs: int, width: int) -> Tensor:
         """a·a, a·b and b·b by node and tensor, for a level as csrc/cuda/kernels.h defines it."""
@@ -161,6 +173,16 @@ class NativeKernels(TorchKernels):
             shard.first_tiles.data_ptr(),
             len(shard.stretches),
         )
+
+
+def _convert_alike(targets: list[Tensor], sources: list[Tensor], scale: float) -> None:
+    """A few launches for all of them. It scales in the wider of the two dtypes."""
+    wide = torch.promote_types(targets[0].dtype, sources[0].dtype)
+    if scale != 1 and wide != targets[0].dtype:
+        sources, scale = list(torch._foreach_mul([s.to(wide) for s in sources], scale)), 1
+    torch._foreach_copy_(targets, sources)
+    if scale != 1:
+        torch._foreach_mul_(targets, scale)
 
 
 def is_plain(tensor: Tensor) -> bool:

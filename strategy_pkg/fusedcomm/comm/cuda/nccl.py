@@ -24,47 +24,63 @@ _OPS = {
     "min": dist.ReduceOp.MIN,
     "max": dist.ReduceOp.MAX,
 }
-# torch ends the process when its timeout passes, so ours, which raises, must come first.
+# Ours can name the ranks, so it must come before torch's.
 _BACKSTOP_SECONDS = 60
 
 
 class NcclLink(Link):
-    """Calls are not asynchronous for torch, which then enqueues them on the current stream."""
+    """A Link's calls are not asynchronous for torch, which puts them on the current stream."""
 
     name = "NCCL"
     waits_for_peers = False
-    # How many calls this process has made on any NCCL link, since they all have to be launched in
-    # one order. Broadcasts do not count: buffers are broadcast before forward, and have no twin.
-    launches = 0
 
     def __init__(self, host: Communicator, store: dist.Store, device: torch.device) -> None:
         super().__init__(host.rank, host.size, device)
         token = allgather_object(host, secrets.token_hex(8), "naming an NCCL group")[0]
         timeout = timedelta(seconds=host.timeout + _BACKSTOP_SECONDS)
         self._aborted = False
-        self._group = system.nccl_group(
-            dist.PrefixStore(token, store), self.rank, self.size, timeout
-        )
+        # torch's threads use the store too, and a wait on a connection blocks all who share it.
+        own_store = dist.PrefixStore(token, store.clone())  # type: ignore[attr-defined]
+        self._group = system.nccl_group(own_store, self.rank, self.size, timeout)
+        self._asynchronous = {op: dist.AllreduceOptions() for op in _OPS}
+        for op, options in self._asynchronous.items():
+            options.reduceOp, options.asyncOp = dist.ReduceOp(_OPS[op]), True
+
+    def start_allreduce(self, flat: Tensor, op: Op) -> dist.Work:
+        """On torch's own stream, behind the current one. The Work's `wait` only orders streams."""
+        work: dist.Work = self._group.allreduce([flat], self._asynchronous[op])
+        return work
+
+    def allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """In memory that is registered with NCCL, where the switch can reduce it in place."""
+        if numel and device == self.device and self._group.supports_tensor_alloc(device):
+            registered: Tensor = self._group.allocate_tensor(numel, dtype=dtype, device=device)
+            return registered
+        return super().allocate(numel, dtype, device)
+
+    def problem(self) -> str:
+        error = self._group.get_error().name
+        return "" if error == "SUCCESS" else f"it reported {error}; NCCL_DEBUG=WARN shows why"
 
     def allreduce(self, flat: Tensor, op: Op) -> None:
-        _launch(self._group.allreduce, dist.AllreduceOptions(), [flat], reduceOp=_OPS[op])
+        _enqueue(self._group.allreduce, dist.AllreduceOptions(), [flat], reduceOp=_OPS[op])
 
     def broadcast(self, flat: Tensor, root: int) -> None:
         _enqueue(self._group.broadcast, dist.BroadcastOptions(), [flat], rootRank=root)
 
     def allgather(self, flat: Tensor) -> None:
         allgather = self._either("all_gather_single", "_allgather_base")
-        _launch(allgather, AllgatherOptions(), flat, self.own_part(flat))
+        _enqueue(allgather, AllgatherOptions(), flat, self.own_part(flat))
 
     def alltoall(
         self, output: Tensor, received: Sequence[int], source: Tensor, sent: Sequence[int]
     ) -> None:
         alltoall = self._either("all_to_all_single", "alltoall_base")
-        _launch(alltoall, dist.AllToAllOptions(), output, source, list(received), list(sent))
+        _enqueue(alltoall, dist.AllToAllOptions(), output, source, list(received), list(sent))
 
     def reduce_scatter(self, output: Tensor, source: Tensor, op: Op) -> None:
         reduce_scatter = self._either("reduce_scatter_single", "_reduce_scatter_base")
-        _launch(reduce_scatter, dist.ReduceScatterOptions(), output, source, reduceOp=_OPS[op])
+        _enqueue(reduce_scatter, dist.ReduceScatterOptions(), output, source, reduceOp=_OPS[op])
 
     def abort(self, fault: Fault | None = None) -> None:
         if not self._aborted:
@@ -80,11 +96,6 @@ class NcclLink(Link):
     def _either(self, newer: str, older: str) -> Any:
         """A method that torch has renamed."""
         return getattr(self._group, newer, None) or getattr(self._group, older)
-
-
-def _launch(*arguments: Any, **settings: Any) -> None:
-    NcclLink.launches += 1
-    _enqueue(*arguments, **settings)
 
 
 def _enqueue(method: Any, options: Any, *arguments: Any, **settings: Any) -> None:

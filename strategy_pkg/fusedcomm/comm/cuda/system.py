@@ -1,5 +1,7 @@
 """All that this package asks of the machine. Tests replace it, to run the rest without a GPU."""
 
+import ctypes
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from fusedcomm._torch_private import raw_cuda_stream_reader
 
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _streams: dict[tuple[torch.device, int], Any] = {}  # by handle; torch's come from a fixed pool
 
 
@@ -82,4 +85,21 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     if not dist.is_nccl_available():
         raise RuntimeError("this build of torch has no NCCL")
-    return dist.ProcessGroupNCCL(store, rank, size, timeout)  # type: ignore[arg-type]
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    # By default torch ends the process on an error, before anyone can say which rank is at fault.
+    # It reads the variable as each group is made, so other groups keep the user's choice.
+    before = os.environ.get(_ERROR_HANDLING)
+    os.environ[_ERROR_HANDLING] = "0"
+    try:
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+    finally:
+        del os.environ[_ERROR_HANDLING]
+        os.environ.update({} if before is None else {_ERROR_HANDLING: before})
+
+
+def prepare_watcher(device: torch.device) -> None:
+    """For a thread that queries events, which would otherwise break another one's graph capture."""
+    torch.cuda.set_device(device)
+    relaxed = ctypes.c_int(2)  # CU_STREAM_CAPTURE_MODE_RELAXED
+    ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))

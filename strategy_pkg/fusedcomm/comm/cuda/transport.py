@@ -1,16 +1,15 @@
 """Gives a transport of host memory a path for CUDA tensors.
 
-For each call on a device, the host channel carries the same call on empty stand-ins. That keeps
-its place among the CPU calls, and leaves bad arguments, mismatches, deaths and timeouts to the one
-implementation that names them. What no link can do goes to the host channel as it is, which stages
-it through host memory.
+The host channel compares each device call, without its data. That keeps its place among the CPU
+calls, and leaves bad arguments, mismatches, deaths and timeouts to the one implementation that
+names them. What no link can do goes to the host channel as it is, which stages it through host
+memory.
 """
 
+import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from functools import lru_cache
 
 import torch
 import torch.distributed as dist
@@ -20,124 +19,164 @@ from fusedcomm._core import Fault
 from fusedcomm.comm.call import MESSAGES, Call, Kind, Op, Side
 from fusedcomm.comm.communicator import Communicator
 from fusedcomm.comm.cuda import system
+from fusedcomm.comm.cuda.ballot import Ballot
+from fusedcomm.comm.cuda.choice import choose_link
 from fusedcomm.comm.cuda.collectives import can_run
-from fusedcomm.comm.cuda.launcher import Launch, Launcher
+from fusedcomm.comm.cuda.launcher import Launcher, NcclLauncher, WorkerLauncher
+from fusedcomm.comm.cuda.monitor import Launch, Monitor
 from fusedcomm.comm.cuda.nccl import NcclLink
-from fusedcomm.comm.transport import DONE, Exchange, Handle, Health, Transport
+from fusedcomm.comm.gather import allgather_object
+from fusedcomm.comm.streams import OwnStreams
+from fusedcomm.comm.transport import DONE, Exchange, Handle, Health, Joined, Transport
+from fusedcomm.comm.waiting import looks
+
+
+class Group:
+    """What the channels of one group share: NCCL, if that is their link."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store: dist.Store | None = store
+        self._launchers: dict[Transport, Launcher] = {}  # by host channel
+        self.monitors: list[Monitor] = []  # also of closed links, if they have failed
+        self.channels: list[Transport] = []
+        self._nccl: NcclLauncher | None = None
+        self._choosing = threading.Lock()
+        self._pid = os.getpid()
+
+    def open(self, host: Transport, device: torch.device) -> Launcher:
+        """A blocking collective on this channel. Another thread may be in it on another one."""
+        comm = Communicator(host, traced=False)
+        try:
+            for _ in looks(math.inf):  # each round is bounded, and so is the other thread's choice
+                mine = self._choosing.acquire(blocking=False)
+                try:
+                    if all(allgather_object(comm, mine, "taking turns to choose a link")):
+                        self._launchers[host] = self._nccl or self._choose(comm, device)
+                        break
+                finally:
+                    if mine:
+                        self._choosing.release()
+        except RuntimeError as error:  # the peers are waiting for this rank
+            comm.abort(f"Rank {comm.job_ranks[comm.rank]} cannot use {device}: {error}")
+            raise
+        return self._launchers[host]
+
+    def leave(self, host: Transport) -> None:
+        if os.getpid() != self._pid:  # a forked child must not touch CUDA
+            return
+        launcher = self._launchers.pop(host, None)
+        if launcher:
+            launcher.monitor.settle(host)
+        self.channels.remove(host)
+        host.close()  # first, since NCCL's shutdown may wait for peers that wait for this rank
+        if launcher and launcher is not self._nccl:
+            launcher.close()
+            if not launcher.monitor.fault:
+                self.monitors.remove(launcher.monitor)
+        if not self.channels:
+            self._store = None  # whose server would keep its port
+            if self._nccl:
+                self._nccl.close()
+
+    def _choose(self, comm: Communicator, device: torch.device) -> Launcher:
+        assert self._store is not None  # a closed host has raised
+        with OwnStreams().current([device]), torch.inference_mode():
+            link = choose_link(comm, self._store, device)
+        if isinstance(link, NcclLink):
+            self._nccl = NcclLauncher(link, self.channels)
+        launcher = self._nccl or WorkerLauncher(link, comm.transport)
+        self.monitors.append(launcher.monitor)
+        return launcher
 
 
 class CudaTransport(Transport):
-    """The first call with CUDA tensors, or `allocate`, waits for all ranks and chooses the link."""
+    """The first call with CUDA tensors, or `allocate`, waits for all ranks and opens the link."""
 
-    def __init__(self, host: Transport, store: dist.Store) -> None:
+    def __init__(self, host: Transport, group: Group) -> None:
         self.rank, self.job_ranks = host.rank, host.job_ranks
         self.timeout, self.spans_hosts = host.timeout, host.spans_hosts
-        self._host = host
-        self._store: dist.Store | None = store
+        self._host, self._group = host, group
         self._launcher: Launcher | None = None
-        self._close_launcher: Callable[[], object] = lambda: None
-        self._lock = threading.RLock()  # keeps the host's and the device's orders the same
+        self._latest: Launch | None = None  # which follows all earlier ones
+        self._opening = threading.RLock()
+        group.channels.append(host)
+        self._close = weakref.finalize(self, group.leave, host)
 
     def start(self, call: Call, blocking: bool) -> Handle:
-        latest = self._launcher.latest if self._launcher else Launch([], {})
-        if call.kind == "barrier" and self._launcher:
-            steps = [self._host.start(call, blocking), *latest.parts]
-            return self._end(Launch(steps, latest.done), blocking)
+        if call.kind == "barrier":
+            return self._after_latest(self._host.start(call, blocking), blocking)
         tensors = call.tensors()
         if call.kind in MESSAGES or not (held := sum(map(system.holds, tensors))):
             return self._host.start(call, blocking)
         where = "cuda" if held == len(tensors) else "cpu and cuda"
-        call = call._replace(label=f"{call.label} on {where}".strip())
-        if held < len(tensors) or not can_run(call):
+        call = call._replace(label=f"{call.label} on {where}".lstrip())
+        if held < len(tensors) or not can_run(call, tensors):
             return self._host.start(call, blocking)
-        stand_ins = call.mapped(_stand_in)
-        if len(self.job_ranks) == 1 and call.kind in ("all_reduce", "broadcast"):
-            self._host.start(stand_ins, True)  # a rank on its own already has the result
-            return self._end(Launch(latest.parts, latest.done), blocking)
-        with self._lock:
-            check = self._host.start(stand_ins, self._launcher is None)
-            launch = self._open(tensors[0].device).start(call, check)
-        return self._end(launch, blocking)
+        # A rank on its own already has the result.
+        idle = len(self.job_ranks) == 1 and call.kind in ("all_reduce", "broadcast")
+        if idle or self._launcher is None:
+            self._host.start(call._replace(ballot=Ballot().tensor), True)
+        if idle:
+            return self._after_latest(DONE, blocking)
+        launcher = self._launcher or self._open(tensors[0].device)
+        launch = launcher.start(self._host, call, blocking, self._latest)
+        if launch is None:
+            return self._host.start(call, blocking)
+        self._latest = launch
+        return self._after_latest(DONE, blocking)
 
     def try_now(
-        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None
+        self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None, label: str
     ) -> bool:
         # The host declines tensors on a device, but a barrier has to follow the device's calls too.
-        return kind != "barrier" and self._host.try_now(kind, outputs, inputs, op, root)
+        return kind != "barrier" and self._host.try_now(kind, outputs, inputs, op, root, label)
 
     def new_channel(self, exchange: Exchange) -> Transport:
-        channel = self._host.new_channel(exchange)
-        assert self._store is not None  # a closed host has raised
-        return CudaTransport(channel, self._store)
+        return CudaTransport(self._host.new_channel(exchange), self._group)
 
     def allocate(
         self, numel: int, dtype: torch.dtype, device: torch.device, exchange: Exchange
     ) -> Tensor:
-        tensor = self._host.allocate(numel, dtype, device, exchange)
-        if system.holds(tensor):
-            with self._lock:
-                self._open(tensor.device)
-        return tensor
+        if not system.holds(torch.empty(0, dtype=dtype, device=device)):
+            return self._host.allocate(numel, dtype, device, exchange)
+        return self._open(device).link.allocate(numel, dtype, device)
 
     def counterparts(self, tensor: Tensor) -> list[int] | None:
-        return None if system.holds(tensor) else self._host.counterparts(tensor)
-
-    def ordered_launches(self) -> int:
-        return NcclLink.launches
+        return self._host.counterparts(tensor)
 
     def health(self) -> Health:
         return self._host.health()
 
     def drain(self) -> None:
         self._host.drain()
-        if self._launcher is not None:
-            self._launcher.latest.wait()
+        if self._latest:
+            self._latest.wait()
+
+    def confirm(self) -> None:
+        for monitor in self._group.monitors.copy():
+            monitor.confirm()
 
     def abort(self, fault: Fault) -> None:
-        (self._launcher or self._host).abort(fault)
+        self._host.abort(fault)
 
     def close(self) -> None:
-        self._close_launcher()
+        self._close()
         self._host.close()
-        self._store = None  # whose server would keep its port
 
     def describe(self) -> str:
         link = f"; CUDA tensors over {self._launcher.link.name}" if self._launcher else ""
         return self._host.describe() + link
 
-    def _end(self, launch: Launch, blocking: bool) -> Handle:
-        if blocking:
-            launch.wait()
-            return DONE
-        launch.owner = self
-        return launch
-
     def _open(self, device: torch.device) -> Launcher:
-        if self._launcher is None:
-            assert self._store is not None  # a closed host has raised
-            host = Communicator(self._host, traced=False)
-            try:
-                self._launcher = Launcher(host, self._store, device)
-            except RuntimeError as error:  # the peers are waiting for this rank
-                host.abort(f"Rank {self.job_ranks[self.rank]} cannot use {device}: {error}")
-                raise
-            self._close_launcher = weakref.finalize(self, _close, self._launcher, os.getpid())
-        return self._launcher
+        with self._opening:
+            self._launcher = self._launcher or self._group.open(self._host, device)
+            return self._launcher
+
+    def _after_latest(self, handle: Handle, blocking: bool) -> Handle:
+        joined = _Owned([handle, self._latest or DONE])
+        joined.owner = self
+        return DONE if blocking and joined.wait() else joined
 
 
-def _close(launcher: Launcher, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child must not touch CUDA
-        launcher.close()
-
-
-def _stand_in(tensor: Tensor, written: bool) -> Tensor:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    if written and tensor.numel() and any(size > 1 and not stride for size, stride in steps):
-        problem = "is expanded, so it cannot hold a result; clone() it first"
-        raise ValueError(f"{str(tensor.dtype)[6:]}{list(tensor.shape)} {problem}")
-    return _empty(tensor.shape, tensor.dtype)
-
-
-@lru_cache(maxsize=4096)
-def _empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return torch.empty(*shape, 0, dtype=dtype, device="cpu")
+class _Owned(Joined):
+    owner: object  # which would close the channel if it were collected

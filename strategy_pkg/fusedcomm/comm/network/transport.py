@@ -131,7 +131,7 @@ class NetworkTransport(Transport):
             ended = made.done()
             if ended and not made.exception():
                 return made.result()
-            if (fault := self._host.endpoint.find_departures("start-up")) or ended:
+            if (fault := self._host.endpoint.find_departures("start-up", True)) or ended:
                 break
         fault = fault or Fault.aborted(
             [self.job_ranks[self.rank]],

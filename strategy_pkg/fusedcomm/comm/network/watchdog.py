@@ -137,7 +137,7 @@ class Watchdog:
     def _attend(self, running: Running, elapsed: float) -> None:
         # Every collective ends with a step in shared memory. So a rank of this host that had gone
         # before this one was seen waiting for the network has not finished it.
-        departures = self._host.endpoint.find_departures(running.call)
+        departures = self._host.endpoint.find_departures(running.call, True)
         if departures and self._wire.carrying:
             self._host.abort(departures)
         if gone := [self._job_ranks[p] for p, n in self._left.copy().items() if n < running.number]:

@@ -1,0 +1,114 @@
+"""torch's ProcessGroupNCCL as strictly as it can be imitated over gloo.
+
+A call is queued on a stream, and reads and writes its tensors only when its turn comes. A process's
+calls run in the order of their launch, whatever their group. If the ranks' calls differ or a peer
+is gone, the call hangs, and an abort then ends it with garbage in its output.
+"""
+
+import os
+import threading
+import types
+import zlib
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.cuda import streams
+
+GARBAGE = 77
+
+
+class LikeNccl:
+    Options = types.SimpleNamespace
+    made = []  # noqa: RUF012
+    _latest = streams.Event()
+
+    def __init__(self, store, rank, size, options):
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=60))
+        self._stream = streams.Stream()
+        self._ends_process = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
+        self._error = "SUCCESS"
+        self.hangs = False  # for tests to set: from now on no call ends by itself
+        self.aborted = threading.Event()
+        self.launched, self.allocated = [], []
+        self.made.append(self)
+
+    def allreduce(self, tensors, options):
+        return self._launch("allreduce", options, tensors)
+
+    def broadcast(self, tensors, options):
+        return self._launch("broadcast", options, tensors)
+
+    def all_gather_single(self, output, source, options):
+        return self._launch("_allgather_base", options, output, source)
+
+    def reduce_scatter_single(self, output, source, options):
+        return self._launch("_reduce_scatter_base", options, output, source)
+
+    def all_to_all_single(self, output, source, received, sent, options):
+        return self._launch("alltoall_base", options, output, source, received, sent)
+
+    def supports_tensor_alloc(self, device):
+        return True
+
+    def allocate_tensor(self, size, *, dtype, device):
+        self.allocated.append(size)
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def get_error(self):
+        return types.SimpleNamespace(name=self._error)
+
+    def fail(self):
+        """As when the network breaks."""
+        self._error = "COMM_ERROR"
+        if self._ends_process:
+            os._exit(134)
+
+    def abort(self):
+        self.aborted.set()
+
+    def shutdown(self):
+        assert self._latest.query(), "NCCL would wait for the device"
+
+    def _launch(self, name, options, *arguments):
+        if self.aborted.is_set():
+            raise RuntimeError("NCCL communicator was aborted")
+        self.launched.append((name, getattr(options, "reduceOp", None)))
+        stream = streams.current_stream()
+        if options.asyncOp:
+            self._stream.wait_stream(stream)
+            stream = self._stream
+        stream.wait_event(LikeNccl._latest)
+        stream.put(self._kernel(name, options, arguments).__next__)
+        done = LikeNccl._latest = stream.record_event()
+        work = types.SimpleNamespace(wait=lambda: streams.current_stream().wait_event(done))
+        return work if options.asyncOp else None
+
+    def _kernel(self, name, options, arguments):
+        output = tree_leaves(arguments)[0]
+        # gloo works on copies, since it goes on writing after an abort.
+        copies = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), arguments)
+        ended = threading.Event()
+        carry = streams.on_the_host(self._carry)
+        threading.Thread(target=carry, args=(name, options, copies, ended), daemon=True).start()
+        while not self.aborted.is_set() and (self.hangs or not ended.is_set()):
+            yield False
+        with torch.inference_mode():
+            output.fill_(GARBAGE) if self.aborted.is_set() else output.copy_(tree_leaves(copies)[0])
+        yield True
+
+    def _carry(self, name, options, copies, ended):
+        first = tree_leaves(copies)[0]
+        digest = zlib.crc32(f"{name} {first.dtype} {'alltoall' in name or first.numel()}".encode())
+        extremes, most = torch.tensor([digest, -digest]), dist.AllreduceOptions()
+        most.reduceOp = dist.ReduceOp.MAX
+        with torch.inference_mode():
+            try:
+                self._gloo.allreduce([extremes], most).wait()
+                if extremes.equal(torch.tensor([digest, -digest])):
+                    getattr(self._gloo, name)(*copies, options).wait()
+                    ended.set()
+            except RuntimeError:
+                self.fail()
