@@ -29,15 +29,15 @@ def run_out_of_memory(_):
 
 
 class OutOfMemory(PerRank):
-    """In batch 2, rank 1's backward fails between two layers."""
+    """In batch 2, one rank's backward fails between two layers."""
 
-    def __init__(self, reaction):
+    def __init__(self, reaction, rank=1):
         super().__init__()
-        self.reaction, self.automatic_optimization = reaction, False
+        self.reaction, self.rank, self.automatic_optimization = reaction, rank, False
 
     def share_loss(self, batch, rank, batch_idx, fails=False):
         hidden = self.a(batch[0]).tanh()
-        if (rank, batch_idx) == (1, 2):
+        if (rank, batch_idx) == (self.rank, 2):
             if fails:
                 hidden.register_hook(run_out_of_memory)
             elif self.reaction != "retry":
@@ -49,7 +49,7 @@ class OutOfMemory(PerRank):
         if self.reaction != "accumulate":
             optimizer.zero_grad()
         backward = self.manual_backward if self.reaction == "step" else torch.Tensor.backward
-        if self.trainer.world_size == 1:
+        if not hasattr(self.trainer.strategy, "options"):
             backward(super().training_step(batch, batch_idx))
         else:
             try:
@@ -62,18 +62,35 @@ class OutOfMemory(PerRank):
         optimizer.step()
 
 
+@pytest.mark.parametrize("threshold", [0, 25])
 @pytest.mark.parametrize("reaction", ["step", "zero", "retry"])
-def test_a_backward_pass_that_fails_on_one_rank_is_left_out(jobs, reaction):
+def test_a_backward_pass_that_fails_on_one_rank_is_left_out(jobs, reaction, threshold):
     model = partial(OutOfMemory, reaction)
-    assert_replicas_match(jobs.fit(2, model), jobs.alone(2, model))
+    assert_replicas_match(jobs.fit(2, model, {"bucket_cap_mb": threshold}), jobs.alone(2, model))
+
+
+class Wide(OutOfMemory):
+    def build(self):
+        self.a, self.b, self.c = nn.Linear(4, 130), nn.Linear(130, 130), nn.Linear(130, 4)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.001)
+
+
+@pytest.mark.parametrize(("size", "threshold"), [(2, 25), (1, 0)])
+def test_large_gradients_survive_a_failed_pass_unless_others_share_their_fate(
+    jobs, size, threshold
+):
+    ours = jobs.fit(size, partial(Wide, "retry", size - 1), {"bucket_cap_mb": threshold})
+    assert_replicas_match(ours, jobs.alone(size, partial(Wide, "retry")), 1e-7)
 
 
 @pytest.mark.parametrize(
     ("reaction", "options", "fate"),
-    [("zero", {"bucket_cap_mb": 0}, "been sent"), ("accumulate", {}, "been added to earlier")],
+    [("zero", {"bucket_cap_mb": 0}, "summed with"), ("accumulate", {}, "added to earlier")],
 )
 def test_a_failed_pass_that_cannot_be_left_out_is_a_named_error(jobs, reaction, options, fate):
-    for message in jobs.errors(2, partial(OutOfMemory, reaction), options):
+    for message in jobs.errors(2, partial(Wide, reaction), options):
         assert "Backward failed on rank 1 after it had reached 'b." in message and fate in message
 
 

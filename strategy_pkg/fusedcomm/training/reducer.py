@@ -38,6 +38,7 @@ SPARSE = 8
 NOT_FINITE = 16
 TRAINS = 32  # it requires a gradient on a rank that ran backward
 FROZEN = 64  # it does not
+SPOILT = 128  # its bucket has a gradient from a backward pass that failed
 # A bucket's flags. Not every rank knows the layout yet, so they stand at its first parameter.
 STARTED = 1
 MISPLACED = 2  # it is not in the fastest memory
@@ -146,6 +147,7 @@ class Reducer:
         self._flags = bytearray(len(self._parameters))
         self._layout: Layout | None = None
         self._trainable = b""
+        self._spoilt: set[int] = set()
         self._spent: Tensor | None = None  # a parameter whose `.grad` is to be freed
 
     def _add_hooks(self, index: int, parameter: Tensor) -> None:
@@ -216,17 +218,15 @@ class Reducer:
     def _undo_failed_pass(self, failed: BackwardPass, current: int | None = None) -> None:
         """An error has cut a pass short, and the program has caught it. Its batch is left out."""
         self._pass = None
-        sent = self._layout is not None and self._layout.handles
-        if sent or not failed.take_back(current):
-            fate = "been sent" if sent else "been added to earlier ones, which zero_grad() drops"
-            self._fail(
-                f"Backward failed on rank {self._comm.rank} after it had reached "
-                f"{self._names[failed.reached[-1]]!r}, and training went on. That batch cannot be "
-                f"left out, since part of its gradients has {fate}."
-            )
+        if not failed.take_back(current):
+            self._refuse_failed_pass([self._comm.rank], failed.reached[-1], "added to earlier ones")
         for index in failed.reached:
             self._flags[index] = 0
-        self._layout, self._spent, self._contributes = None, None, False
+        if self._layout is not None and self._layout.handles:
+            self._spoilt = self._layout.packed.copy()
+        elif self._layout is not None:
+            self._layout.begin()
+        self._spent, self._contributes = None, False
         self._incoming.clear()
 
     def _begin(self, trainable: bytes) -> Layout:
@@ -322,6 +322,8 @@ class Reducer:
         mine = flags.copy()
         for index, trains in enumerate(self._trainable if layout else b""):
             mine[index] |= TRAINS if trains else FROZEN
+        for index in self._spoilt:
+            mine[index] |= SPOILT | LOOSE
         riders = [*self.riders, self.weights] if self.weights else self.riders
         parts = [mine, of_buckets, contributes, bytearray([self.spare_bits])]
         parts += [bytearray(rider.message()) for rider in riders]
@@ -335,10 +337,11 @@ class Reducer:
         return mine, of_buckets
 
     def _agreed_layout(self, flags: bytearray) -> Layout | None:
-        kinds = {flag & (TRAINS | FROZEN) for flag in set(flags)}
-        if TRAINS | FROZEN in kinds:
-            self._refuse_uneven_freezing(flags)
-        if self._layout is None and TRAINS in kinds:
+        kinds = set(flags)
+        for both in TRAINS | FROZEN, SPOILT | MOVED:
+            if any(kind & both == both for kind in kinds):
+                self._refuse(next(i for i, flag in enumerate(flags) if flag & both == both), both)
+        if self._layout is None and any(kind & TRAINS for kind in kinds):
             return self._begin(bytes(bool(flag & TRAINS) for flag in flags))
         return self._layout
 
@@ -352,13 +355,23 @@ class Reducer:
                         self._pack(layout, index, self._contribution(index))
                 layout.start(number)
 
-    def _refuse_uneven_freezing(self, flags: bytearray) -> None:
-        index = next(i for i, flag in enumerate(flags) if flag & TRAINS and flag & FROZEN)
-        frozen = allgather_object(self._comm, not self._parameters[index].requires_grad)
-        ranks = name_ranks([rank for rank, is_frozen in enumerate(frozen) if is_frozen])
+    def _refuse(self, index: int, flags: int) -> NoReturn:
+        """A collective, for a parameter with two flags that do not go together."""
+        here = (
+            index in self._spoilt if flags & SPOILT else not self._parameters[index].requires_grad
+        )
+        ranks = [rank for rank, there in enumerate(allgather_object(self._comm, here)) if there]
+        if flags & SPOILT:
+            self._refuse_failed_pass(ranks, index, "summed with the other ranks'")
         self._fail(
-            f"Parameter {self._names[index]!r} is frozen on {ranks} and trains on the others. "
-            "Set requires_grad alike on every rank."
+            f"Parameter {self._names[index]!r} is frozen on {name_ranks(ranks)} and trains on the "
+            "others. Set requires_grad alike on every rank."
+        )
+
+    def _refuse_failed_pass(self, ranks: list[int], index: int, fate: str) -> NoReturn:
+        self._fail(
+            f"Backward failed on {name_ranks(ranks)} after it had reached {self._names[index]!r}, "
+            f"and training went on. That batch cannot be left out, since its gradients were {fate}."
         )
 
     def _fail(self, reason: str) -> NoReturn:
