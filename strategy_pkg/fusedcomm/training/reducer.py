@@ -9,51 +9,39 @@ A small gradient stays in `.grad` until then, and is simply sent again if it has
 one moves into its bucket, to save its memory, and whatever arrives later is added to the result.
 """
 
-import warnings
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from fusedcomm.comm import CommError, name_ranks
-from fusedcomm.comm.gather import allgather_object, as_tensor
+from fusedcomm.training import diagnoses
 from fusedcomm.training.backward_pass import BackwardPass
 from fusedcomm.training.buckets import Scale
+from fusedcomm.training.flags import (
+    FROZEN,
+    LOOSE,
+    MISPLACED,
+    MOVED,
+    NOT_FINITE,
+    SPARSE,
+    SPOILT,
+    STARTED,
+    TRAINS,
+    USED,
+    Rider,
+    merge,
+)
 from fusedcomm.training.layout import Layout
 from fusedcomm.training.loose import Loose, reduce_loose
 from fusedcomm.training.loss_weights import LossWeights
 from fusedcomm.training.routes import Route
 
-# A parameter's flags. The exchange ORs them over the ranks.
-USED = 1  # it has a gradient that is not yet reduced
-LOOSE = 2  # of which `.grad` has something that its bucket lacks
-MOVED = 4  # its bucket has something that `.grad` lacks
-SPARSE = 8
-NOT_FINITE = 16
-TRAINS = 32  # it requires a gradient on a rank that ran backward
-FROZEN = 64  # it does not
-SPOILT = 128  # its bucket has a gradient from a backward pass that failed
-# A bucket's flags. Not every rank knows the layout yet, so they stand at its first parameter.
-STARTED = 1
-MISPLACED = 2  # it is not in the fastest memory
-
 _LEAST_MOVED_BYTES = 2**16  # below this, the hook that moving needs costs more than the memory
 _KEPT_LAYOUTS = 4  # enough for optimizers that take turns; gradual unfreezing never looks back
-
-
-class Rider(Protocol):
-    """Bytes that travel with the flags, to save a call. All ranks send equally many."""
-
-    def message(self) -> bytes: ...
-
-    def hear(self, merged: bytearray) -> None:
-        """Gets the OR of the ranks' messages."""
 
 
 class Reducer:
@@ -219,7 +207,8 @@ class Reducer:
         """An error has cut a pass short, and the program has caught it. Its batch is left out."""
         self._pass = None
         if not failed.take_back(current):
-            self._refuse_failed_pass([self._comm.rank], failed.reached[-1], "added to earlier ones")
+            last, here = self._names[failed.reached[-1]], [self._comm.rank]
+            diagnoses.refuse_failed_pass(self.route, last, here, "added to earlier ones")
         for index in failed.reached:
             self._flags[index] = 0
         if self._layout is not None and self._layout.handles:
@@ -285,7 +274,9 @@ class Reducer:
                 )
             reduce_loose(self.route, list(loose.values()), scale)
             if self.warn_if_not_finite and any(flag & NOT_FINITE for flag in set(flags)):
-                self._warn_not_finite()
+                self.warn_if_not_finite = False  # it has spread, so later warnings would mislead
+                mine = (n for n, f in zip(self._names, self._flags, strict=True) if f & NOT_FINITE)
+                diagnoses.warn_not_finite(self.route, list(mine))
         self._contributes = False
         self._reset()
 
@@ -326,21 +317,21 @@ class Reducer:
             mine[index] |= SPOILT | LOOSE
         riders = [*self.riders, self.weights] if self.weights else self.riders
         parts = [mine, of_buckets, contributes, bytearray([self.spare_bits])]
-        parts += [bytearray(rider.message()) for rider in riders]
-        merged = bytearray().join(parts)
-        self.route.agree(as_tensor(merged), self._label)
-        edges = pairwise(accumulate(map(len, parts), initial=0))
-        mine, of_buckets, contributes, spare, *ridden = (merged[begin:end] for begin, end in edges)
-        for rider, message in zip(riders, ridden, strict=True):
-            rider.hear(message)
+        mine, of_buckets, contributes, spare = merge(self.route, self._label, parts, riders)
         self.contributors, self.heard_bits = sum(contributes), spare[0]
         return mine, of_buckets
 
     def _agreed_layout(self, flags: bytearray) -> Layout | None:
         kinds = set(flags)
-        for both in TRAINS | FROZEN, SPOILT | MOVED:
-            if any(kind & both == both for kind in kinds):
-                self._refuse(next(i for i, flag in enumerate(flags) if flag & both == both), both)
+        if clashing := [kind for kind in kinds if kind & TRAINS and kind & FROZEN]:
+            index = min(map(flags.index, clashing))
+            ranks = diagnoses.ranks_where(self.route, not self._parameters[index].requires_grad)
+            diagnoses.refuse_uneven_freezing(self.route, self._names[index], ranks)
+        if clashing := [kind for kind in kinds if kind & SPOILT and kind & MOVED]:
+            index = min(map(flags.index, clashing))
+            ranks = diagnoses.ranks_where(self.route, index in self._spoilt)
+            fate = "summed with the other ranks'"
+            diagnoses.refuse_failed_pass(self.route, self._names[index], ranks, fate)
         if self._layout is None and any(kind & TRAINS for kind in kinds):
             return self._begin(bytes(bool(flag & TRAINS) for flag in flags))
         return self._layout
@@ -354,45 +345,3 @@ class Reducer:
                     if index not in layout.packed:
                         self._pack(layout, index, self._contribution(index))
                 layout.start(number)
-
-    def _refuse(self, index: int, flags: int) -> NoReturn:
-        """A collective, for a parameter with two flags that do not go together."""
-        here = (
-            index in self._spoilt if flags & SPOILT else not self._parameters[index].requires_grad
-        )
-        ranks = [rank for rank, there in enumerate(allgather_object(self._comm, here)) if there]
-        if flags & SPOILT:
-            self._refuse_failed_pass(ranks, index, "summed with the other ranks'")
-        self._fail(
-            f"Parameter {self._names[index]!r} is frozen on {name_ranks(ranks)} and trains on the "
-            "others. Set requires_grad alike on every rank."
-        )
-
-    def _refuse_failed_pass(self, ranks: list[int], index: int, fate: str) -> NoReturn:
-        self._fail(
-            f"Backward failed on {name_ranks(ranks)} after it had reached {self._names[index]!r}, "
-            f"and training went on. That batch cannot be left out, since its gradients were {fate}."
-        )
-
-    def _fail(self, reason: str) -> NoReturn:
-        self.route.channel.abort(reason)
-        self._comm.abort(reason)
-        raise CommError(reason)
-
-    def _warn_not_finite(self) -> None:
-        # From here on every rank's gradients are spoilt, so later warnings would only mislead.
-        self.warn_if_not_finite = False
-        mine = [name for name, f in zip(self._names, self._flags, strict=True) if f & NOT_FINITE]
-        found = {r: names for r, names in enumerate(allgather_object(self._comm, mine)) if names}
-        if self._comm.rank == 0:
-            names = next(iter(found.values()))
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            buckets = self._layout.buckets if self._layout else ()
-            halved = any(b.flat.dtype == torch.float16 != b.parameters[0].dtype for b in buckets)
-            cause = " It may have overflowed fp16." if halved else ""
-            warnings.warn(
-                f"The gradient of {names[-1]!r}{others} is NaN or infinite on "
-                f"{name_ranks(list(found))}, and has spread to every rank.{cause}",
-                RuntimeWarning,
-                stacklevel=1,
-            )
