@@ -59,6 +59,7 @@ class OutOfMemory(PerRank):
                     optimizer.zero_grad(set_to_none=self.reaction == "retry")
                 if self.reaction == "retry":
                     backward(self.share_loss(batch, self.global_rank, batch_idx))
+        self.clip_gradients(optimizer, 0.2)
         optimizer.step()
 
 

@@ -15,6 +15,7 @@ from fusedcomm.comm.gather import as_tensor
 from fusedcomm.comm.memory import HOST, on_device
 from fusedcomm.options import Options
 from fusedcomm.training.adasum import AdasumStep
+from fusedcomm.training.flags import Poll
 from fusedcomm.training.fused import FUSABLE, FusedStep
 from fusedcomm.training.hook_route import HookRoute
 from fusedcomm.training.reducer import Reducer
@@ -30,7 +31,7 @@ from fusedcomm.training.routes import Route
 from fusedcomm.training.scatter_route import ScatterRoute
 from fusedcomm.training.scattered_step import ScatteredStep
 from fusedcomm.training.sharding import ShardedStep
-from fusedcomm.training.state import broadcast_optimizer
+from fusedcomm.training.state import broadcast_object, broadcast_optimizer
 from fusedcomm.training.step import IndexOf, Kind
 from fusedcomm.training.sync_batchnorm import SyncBatchNorm
 
@@ -47,6 +48,7 @@ class DataParallel:
         self._forms: dict[Tensor, object] = {}
         self._indices: dict[Tensor, int] = {}
         self._kinds: list[Kind] = []  # of step, which end with this object
+        self._late = Poll(comm)
         self.reducer: Reducer | None = None
         if options.ddp_comm_hook is not None:
             hold = any(isinstance(m, SyncBatchNorm | nn.SyncBatchNorm) for m in module.modules())
@@ -62,8 +64,8 @@ class DataParallel:
     def follow_module(self) -> None:
         """Takes in parameters that were added, replaced, cast or moved since the last call."""
         self._buffers = Buffers(self.comm, self.module)
-        if self.reducer is not None and self.options.broadcast_buffers:
-            self.reducer.riders = [self._buffers]
+        if self.reducer is not None:
+            self.reducer.riders = [self._late, *[self._buffers] * self.options.broadcast_buffers]
         named = in_rank_zeros_order(self.comm, replicated_parameters(self.module))
         forms: dict[Tensor, object] = {p: (p.dtype, p.device, p.shape) for p in named.values()}
         marks = bytearray([*(self._forms.get(p) != form for p, form in forms.items()), 0])
@@ -103,9 +105,23 @@ class DataParallel:
         return nullcontext() if self.reducer is None else self.reducer.reducing(active)
 
     def settle(self) -> None:
-        """Reduces whatever any rank has left, however many backward passes each of them ran."""
-        while self.reducer is not None and self.reducer.settle():
-            pass
+        """Reduces whatever any rank has left, however many backward passes each of them ran.
+
+        A rank that gets its gradients only here has missed what the program did to them after
+        backward, such as clipping. So it takes them from a rank that had them in time.
+        """
+        if self.reducer is None:
+            return
+        late = self._late
+        late.here = False
+        while self.reducer.settle():
+            late.here = True
+        if any(late.ranks) and not all(late.ranks):
+            parameters = self._named.values()
+            mine = [parameter.grad for parameter in parameters]
+            theirs = broadcast_object(self.comm, mine, late.ranks.index(0), "missed gradients")
+            for parameter, gradient in zip(parameters, theirs, strict=True):
+                parameter.grad = gradient
 
     def combine_loss(self, loss: Tensor, weight: float) -> Tensor:
         """The loss whose gradient the ranks now hold, for optimizers that steer by its value.

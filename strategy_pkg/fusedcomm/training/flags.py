@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Protocol
 
+from fusedcomm.comm import Communicator
 from fusedcomm.comm.gather import as_tensor
 from fusedcomm.training.routes import Route
 
@@ -28,6 +29,23 @@ class Rider(Protocol):
 
     def hear(self, merged: bytearray) -> None:
         """Gets the OR of the ranks' messages."""
+
+
+class Poll:
+    """A rider that asks each rank for a yes or no."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._rank = comm.rank
+        self.here = False
+        self.ranks = bytearray(comm.size)  # their answers in the latest exchange
+
+    def message(self) -> bytes:
+        answers = bytearray(len(self.ranks))
+        answers[self._rank] = self.here
+        return bytes(answers)
+
+    def hear(self, merged: bytearray) -> None:
+        self.ranks = merged
 
 
 def merge(

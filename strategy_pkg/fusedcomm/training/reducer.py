@@ -32,6 +32,7 @@ from fusedcomm.training.flags import (
     STARTED,
     TRAINS,
     USED,
+    Poll,
     Rider,
     merge,
 )
@@ -59,7 +60,7 @@ class Reducer:
         self._indices: dict[Tensor, int] = {}
         self._flags = bytearray()
         self._pass: BackwardPass | None = None
-        self._contributes = False
+        self._contributes = Poll(route.comm)
         self.active = False
         self.reduces_once = False  # whether a reducing pass sets `active` back
         self.riders: list[Rider] = []
@@ -108,7 +109,7 @@ class Reducer:
     def join_backward(self, contributes: bool) -> None:
         """From inside a backward pass, which then counts even if it reaches no parameter."""
         self._enter_pass(None)
-        self._contributes |= contributes
+        self._contributes.here |= contributes
 
     def begin(self) -> Layout:
         """Begins a reduction of the parameters that now train, unless one has begun."""
@@ -215,7 +216,7 @@ class Reducer:
             self._spoilt = self._layout.packed.copy()
         elif self._layout is not None:
             self._layout.begin()
-        self._spent, self._contributes = None, False
+        self._spent, self._contributes.here = None, False
         self._incoming.clear()
 
     def _begin(self, trainable: bytes) -> Layout:
@@ -247,7 +248,7 @@ class Reducer:
         """What this rank puts in for a parameter, which may be a gradient reduced before."""
         if self._flags[index] & (MOVED | LOOSE) == MOVED:
             return None
-        counts = self._comm.rank == 0 if self._sums_once else self._contributes
+        counts = self._comm.rank == 0 if self._sums_once else self._contributes.here
         return self._parameters[index].grad if counts or self._flags[index] & USED else None
 
     def _reduce(self) -> None:
@@ -277,7 +278,7 @@ class Reducer:
                 self.warn_if_not_finite = False  # it has spread, so later warnings would mislead
                 mine = (n for n, f in zip(self._names, self._flags, strict=True) if f & NOT_FINITE)
                 diagnoses.warn_not_finite(self.route, list(mine))
-        self._contributes = False
+        self._contributes.here = False
         self._reset()
 
     def _scale(self) -> Scale:
@@ -292,16 +293,15 @@ class Reducer:
         flags, layout = self._flags, self._layout
         for index, parameter in enumerate(self._parameters):
             if flags[index] & MOVED:
-                self._contributes = True
+                self._contributes.here = True
             if (gradient := parameter.grad) is None:
                 flags[index] *= bool(flags[index] & MOVED)
             elif flags[index]:
-                self._contributes = True
+                self._contributes.here = True
                 flags[index] |= SPARSE * gradient.is_sparse
                 if layout is not None and index not in layout.packed:
                     self._pack(layout, index, gradient)  # only an earlier micro-batch used it
-        of_buckets, contributes = bytearray(len(flags)), bytearray(self._comm.size)
-        contributes[self._comm.rank] = self._contributes
+        of_buckets = bytearray(len(flags))
         if layout is not None:
             if self.route.sends_all:
                 self._start_rest(layout, lambda _: True)
@@ -315,10 +315,10 @@ class Reducer:
             mine[index] |= TRAINS if trains else FROZEN
         for index in self._spoilt:
             mine[index] |= SPOILT | LOOSE
-        riders = [*self.riders, self.weights] if self.weights else self.riders
-        parts = [mine, of_buckets, contributes, bytearray([self.spare_bits])]
-        mine, of_buckets, contributes, spare = merge(self.route, self._label, parts, riders)
-        self.contributors, self.heard_bits = sum(contributes), spare[0]
+        riders = [self._contributes, *self.riders, *filter(None, [self.weights])]
+        parts = [mine, of_buckets, bytearray([self.spare_bits])]
+        mine, of_buckets, spare = merge(self.route, self._label, parts, riders)
+        self.contributors, self.heard_bits = sum(self._contributes.ranks), spare[0]
         return mine, of_buckets
 
     def _agreed_layout(self, flags: bytearray) -> Layout | None:
