@@ -1,10 +1,7 @@
-"""Runs first in every Python that the tests start. It more than halves the cost of each.
+"""Runs first in every Python that the tests start. It only spares each some imports.
 
 `.ci/install-check` runs programs without it.
 """
-
-import atexit
-import gc
 
 from lightning_utilities.core import imports
 
@@ -15,7 +12,3 @@ imports.RequirementCache.__bool__ = lambda self: (
     not (self.requirement or "").startswith(_UNWANTED) and _is_met(self)
 )
 imports.package_available = lambda name: name not in _UNWANTED and _is_installed(name)
-
-# Imports make a million objects and next to no garbage.
-gc.set_threshold(100_000)
-atexit.register(gc.freeze)
