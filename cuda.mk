@@ -1,5 +1,5 @@
 # The check for a machine with a GPU. It downloads nothing: it uses $(VENV) if that exists, and
-# otherwise the packages of $(PYTHON). Each step's limit keeps the whole within 8 minutes.
+# otherwise the packages of $(PYTHON). Each step's limit keeps the whole within 11 minutes.
 GPU_VENV := $(if $(wildcard $(BIN)/python),$(VENV),$(abspath build/gpu-venv))
 GPU_PYTHON := $(GPU_VENV)/bin/python
 SANITIZER ?= $(firstword $(shell command -v compute-sanitizer) \
@@ -16,7 +16,7 @@ gpu-check: | $(GPU_PYTHON)
 		--editable . --config-settings build-dir=build/gpu-check
 	$(GPU_PYTHON) -c 'import fusedcomm._cuda'
 	@failed=; \
-	timeout 210 $(GPU_PYTHON) -m pytest --confcutdir=tests/cuda -rs tests/cuda $(ARGS) \
+	timeout 330 $(GPU_PYTHON) -m pytest --confcutdir=tests/cuda -rs tests/cuda $(ARGS) \
 		|| failed="$$failed tests"; \
 	timeout 30 $(GPU_PYTHON) -m pytest --noconftest tests/test_parallel.py \
 		|| failed="$$failed data_parallel"; \
@@ -25,7 +25,7 @@ gpu-check: | $(GPU_PYTHON)
 			--kernel-name kns=fusedcomm $(GPU_PYTHON) -m tests.cuda.kernel_checks \
 			|| failed="$$failed $$tool"; \
 	done; \
-	timeout 50 $(GPU_PYTHON) -m benchmarks.gpu || failed="$$failed benchmark"; \
+	timeout 120 $(GPU_PYTHON) -m benchmarks.gpu || failed="$$failed benchmark"; \
 	test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
 # It borrows $(PYTHON)'s packages by path: --system-site-packages would pass over those of a venv.

@@ -1,17 +1,21 @@
-"""The kernels against a device-to-device copy, and a one-rank step against DDP's.
+"""Calls and steps over NCCL against torch's and tuned DDP's, and the kernels against a copy.
 
 python -m benchmarks.gpu
 """
 
 import copy
+import statistics
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.launch import on_ranks, pose_as_another_host
 from benchmarks.turns import take_turns
 from benchmarks.workloads import WORKLOADS, Workload, resnet50_sizes
 from fusedcomm.backend.world import world_communicator
@@ -78,8 +82,9 @@ def kernel_rows(device: torch.device, counts: list[int], turn_seconds: float) ->
 def step_row(device: torch.device, workload: Workload, turn_seconds: float) -> Row:
     network, batch, loss = workload
     ours, batch = network.to(device), batch.to(device)
-    group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    theirs = DistributedDataParallel(copy.deepcopy(ours), process_group=group)
+    theirs = DistributedDataParallel(
+        copy.deepcopy(ours), process_group=_torchs_group(device), gradient_as_bucket_view=True
+    )
     parallel = DataParallel(world_communicator(), ours, Options())
 
     def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -87,14 +92,49 @@ def step_row(device: torch.device, workload: Workload, turn_seconds: float) -> R
         loss(model(batch)).backward()
         optimizer.step()
 
-    contenders = {
-        name: partial(step, model, torch.optim.AdamW(model.parameters(), 1e-5))
-        for name, model in (("ours", ours), ("ddp", theirs))
-    }
+    parallel.adopt([plain := torch.optim.AdamW(ours.parameters(), 1e-5)])
+    fused = torch.optim.AdamW(theirs.parameters(), 1e-5, fused=True)
+    contenders = {"ours": partial(step, ours, plain), "ddp": partial(step, theirs, fused)}
     with parallel.reducing(True):
         took = _medians(contenders, device, turn_seconds)
     parallel.close()
-    return "one-rank steps / DDP's", took["ddp"] / took["ours"], 1
+    return f"{dist.get_world_size()}-rank steps / tuned DDP's", took["ddp"] / took["ours"], 1
+
+
+def call_row(device: torch.device, calls: int) -> Row:
+    """What starting a bucket's allreduce and waiting for it cost the host."""
+    flat, comm, group = (
+        torch.zeros(1024, device=device),
+        world_communicator(),
+        _torchs_group(device),
+    )
+    starts: dict[str, Callable[[], Any]] = {
+        "ours": partial(comm.allreduce, [flat], blocking=False),
+        "torch": partial(group.allreduce, [flat]),
+    }
+    took: dict[str, list[float]] = {name: [] for name in starts}
+    for name, start in [*starts.items()] * _TURNS:
+        dist.barrier()
+        begin = time.perf_counter()
+        for handle in [start() for _ in range(calls)]:
+            handle.wait()
+        took[name].append(time.perf_counter() - begin)
+        system.streams(device).synchronize(device)
+    ratio = statistics.median(took["torch"]) / statistics.median(took["ours"])
+    return "calls per host second / torch's", ratio, 0.5
+
+
+def _torchs_group(device: torch.device) -> Any:
+    return dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+
+
+def _over_nccl(cards: int) -> list[tuple[str, list[Row]]]:
+    """On two ranks. If they share a card, NCCL runs over sockets, and both contenders crawl."""
+    if cards == 1:
+        pose_as_another_host(dist.get_rank())
+    torch.cuda.set_device(device := torch.device("cuda", dist.get_rank() % cards))
+    steps = [(name, [step_row(device, WORKLOADS[name](), 0.15)]) for name in ("transformer", "mlp")]
+    return [("4 KiB", [call_row(device, 20)]), *steps]
 
 
 def _medians(
@@ -121,8 +161,10 @@ def _show(case: str, rows: list[Row]) -> None:
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
+    if not (cards := torch.cuda.device_count()):
         raise SystemExit("This benchmark needs a GPU.")
+    for case, rows in on_ranks(2, _over_nccl, cards):  # first, while this process can still fork
+        _show(case, rows)
     device = torch.device("cuda", 0)
     if problem := kernel_problem(device):
         raise SystemExit(f"The kernels cannot be used: {problem}")

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks.turns import quartiles
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS
 from fusedcomm import FusedCommStrategy
 
 # The backend, the strategy, and whether the user asks for a fused AdamW.
@@ -38,16 +38,11 @@ _WARM_STEPS = 3  # both kinds of reducer rearrange their buckets after the first
 _TIMED_STEPS = {"mlp": 4, "transformer": 4, "tiny": 60}
 
 
-def tiny() -> Workload:
-    layers = nn.Linear(32, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10)
-    return nn.Sequential(*layers), torch.randn(32, 32), lambda output: (output - 1).square().mean()
-
-
 class Timed(LightningModule):
     def __init__(self, workload: str, fused: bool) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.network, self.batch, self.loss_of = {**WORKLOADS, "tiny": tiny}[workload]()
+        self.network, self.batch, self.loss_of = WORKLOADS[workload]()
         self._fused = fused
         self.starts: list[float] = []
 
