@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -69,6 +70,22 @@ def test_the_closing_line_and_the_logger_name_the_slowest_rank(tmp_path):
         (row,) = csv.DictReader(log)
     assert f"{float(row['fusedcomm/waiting']):.1%}" == f"{waiting}%"
     assert row["fusedcomm/slowest_rank"] == "1"
+
+
+def test_the_closing_line_counts_waits_on_the_thread_that_runs_backward():
+    class Elsewhere(Net):
+        def backward(self, loss):
+            time.sleep(0.1 * (self.global_rank == 1))
+            with ThreadPoolExecutor(1) as autograd:  # as it does on a GPU
+                autograd.submit(loss.backward).result()
+
+    def body(rank):
+        messages = Messages()
+        make_trainer(2, None, max_epochs=1).fit(Elsewhere(), DataLoader(samples(16), 2))
+        return messages.ours()
+
+    waiting = re.search(r"and ([\d.]+)% waiting .* is rank 1$", launch(2, body)[0][-1])
+    assert waiting and float(waiting[1]) > 10
 
 
 def test_collectives_appear_in_torchs_profiler():

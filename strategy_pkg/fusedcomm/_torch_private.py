@@ -73,6 +73,11 @@ def split_step(
     return bare, add_hooks
 
 
+def is_in_backward() -> bool:
+    """Whether this thread is working for a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 

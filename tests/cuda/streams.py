@@ -25,6 +25,7 @@ _streams = []
 _lock = threading.RLock()
 _order = random.Random(0)
 _thread = threading.local()
+threads_with_a_device = set()  # any other would work on the first GPU
 
 
 class Stream:
@@ -87,7 +88,7 @@ def stream(chosen):
 
 
 def set_device(device):
-    pass
+    threads_with_a_device.add(threading.current_thread().name)
 
 
 def synchronize(device=None):

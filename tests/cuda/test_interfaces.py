@@ -60,6 +60,7 @@ def submit_from_a_side_stream(rank, size, device):
         while not fc.poll(handle):
             time.sleep(0.001)
         assert fc.synchronize(handle).view(size, -1).mean(1).tolist() == list(range(1, size + 1))
+    assert ON_GPU or "fusedcomm named ops" in streams.threads_with_a_device
 
 
 def network(device, seed=0):

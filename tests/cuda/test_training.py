@@ -1,25 +1,30 @@
 """Training on devices, against one process or an uninterrupted run."""
 
 import math
+import os
+import threading
 import warnings
 
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
 from benchmarks import gpu
 from benchmarks.workloads import mlp
-from fusedcomm import FusedCommStrategy
+from fusedcomm import CommError, FusedCommStrategy
 from fusedcomm.backend.world import world_communicator
 from fusedcomm.comm.cuda.kernels import NativeKernels
 from fusedcomm.options import Options
 from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.state import gather_object
 from tests.cuda.machine import ON_GPU, allow_nccl, cards_for, occupy, take_device
 from tests.cuda.nccl import LikeNccl
 from tests.cuda.test_links import IPC, NCCL, emulated, on_link
 from tests.models import QUIET, Net, assert_replicas_match, fit, fit_alone, launch, samples
+from tests.ranks import rank_outcomes
 
 MIXED = "16-mixed" if ON_GPU else "bf16-mixed"
 
@@ -68,6 +73,49 @@ def test_a_mixed_precision_fit_resumes_exactly(link, tmp_path):
     fit_on(**how, max_steps=2, save=tmp_path / "stopped.ckpt")
     resumed = fit_on(**how, checkpoint=tmp_path / "stopped.ckpt")
     assert_replicas_match(resumed, fit_on(**how)[0], 1e-6)
+
+
+@emulated
+def test_a_checkpoint_on_exception_never_holds_weights_that_saw_an_aborted_reduction(tmp_path):
+    last = tmp_path / "last.ckpt"
+
+    class Doom(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 2:
+                trainer.save_checkpoint(last)
+                LikeNccl.made[0].hangs = True
+                if trainer.global_rank == 1:
+                    threading.Timer(0.5, os._exit, [1]).start()
+
+    def body(rank):
+        strategy = FusedCommStrategy(parallel_devices=[take_device(rank)] * 2, timeout=60)
+        callbacks = [Doom(), OnExceptionCheckpoint(tmp_path, "last")]
+        settings = {**QUIET, "enable_checkpointing": True, "default_root_dir": tmp_path}
+        trainer, model = pl.Trainer(strategy=strategy, callbacks=callbacks, **settings), Net()
+        with pytest.raises(CommError, match="rank 1 died"):
+            trainer.fit(model, DataLoader(samples(24), 2))
+        return max(parameter.abs().max().item() for parameter in model.parameters())
+
+    (spoilt,) = rank_outcomes(2, body, [0], backend=None)
+    saved = torch.load(last)
+    assert saved["global_step"] == 2
+    assert max(value.abs().max() for value in saved["state_dict"].values()) < 2 < spoilt
+
+
+def test_gathered_state_arrives_in_host_memory():
+    def body(rank, device):
+        mine = torch.full((3,), float(rank), device=device)
+        if not ON_GPU:
+            mine = mine.as_subclass(OnDevice)
+        everyone = gather_object(world_communicator(), {"step": [mine]})
+        return [(type(each["step"][0]), each["step"][0].is_cpu) for each in everyone]
+
+    assert on_link(IPC, 2, body) == [[(torch.Tensor, True)] * 2, []]
+
+
+class OnDevice(torch.Tensor):
+    def to(self, device):
+        return self.as_subclass(torch.Tensor)
 
 
 def reduced(device, **options):
@@ -185,7 +233,8 @@ def test_the_benchmark_compares_all_that_has_a_target():
     def body(rank):
         device = take_device()
         dist.init_process_group("fusedcomm")
-        return [*gpu.kernel_rows(device, [8, 100], 1e-4), gpu.step_row(device, mlp(4, 4), 1e-4)]
+        steps = [gpu.step_row(device, mlp(4, 4), 1e-4), gpu.call_row(device, 2)]
+        return [*gpu.kernel_rows(device, [8, 100], 1e-4), *steps]
 
     (rows,) = launch(1, body)
-    assert len(rows) == 7 and all(0 < ratio < math.inf for _, ratio, _ in rows)
+    assert len(rows) == 8 and all(0 < ratio < math.inf for _, ratio, _ in rows)

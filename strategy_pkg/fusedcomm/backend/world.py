@@ -28,3 +28,12 @@ def world_communicator(timeout: float = Options.timeout.total_seconds()) -> Comm
             default_store(), group.rank(), range(group.size()), timeout
         )
     return _beside_other_backends[group]
+
+
+def confirm_results() -> None:
+    """Before saving weights: `Communicator.confirm`, if there is a group. Never communicates."""
+    group = dist.group.WORLD
+    if isinstance(group, ProcessGroup):
+        group.comm.confirm()
+    elif group is not None and group in _beside_other_backends:
+        _beside_other_backends[group].confirm()

@@ -31,6 +31,24 @@ def follow(marks: Marks, tensors: Iterable[Tensor] = ()) -> None:
             system.keep_for(system.current_stream(tensor.device), tensor)
 
 
+class HomeDevice:
+    """The device of the callers for whom a background thread works.
+
+    A new thread starts on the first GPU, and would make a context there, in every rank.
+    """
+
+    _device: torch.device | None = None
+
+    def note(self, marks: Marks) -> None:
+        """On a caller's thread."""
+        self._device = next(iter(marks), None) or self._device or system.current_device()
+
+    def adopt(self) -> None:
+        """On the background thread, before its work."""
+        if self._device is not None:
+            system.streams(self._device).set_device(self._device)
+
+
 class OwnStreams:
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
-from fusedcomm.backend.world import world_communicator
+from fusedcomm.backend.world import confirm_results, world_communicator
 from fusedcomm.lightning.arguments import sort_arguments
 from fusedcomm.lightning.private.install import Launching, enable_no_backward_sync
 from fusedcomm.lightning.start import join_world
@@ -142,6 +142,11 @@ class FusedCommStrategy(Launching, DDPStrategy):
         if replicas and self.options.op == "adasum" and self._scaled:
             agree_on_overflow(world_communicator(), optimizer)
         return super().optimizer_step(optimizer, **kwargs)
+
+    @override
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        confirm_results()
+        super().save_checkpoint(*args, **kwargs)
 
     @override
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

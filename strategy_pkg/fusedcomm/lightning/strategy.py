@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fusedcomm.backend.world import world_communicator
+from fusedcomm.backend.world import confirm_results, world_communicator
 from fusedcomm.comm import Communicator
 from fusedcomm.lightning.arguments import sort_arguments
 from fusedcomm.lightning.metrics import MetricSync
@@ -202,7 +202,10 @@ class Strategy(Launching, DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        write = partial(files.write, self.checkpoint_io, checkpoint, filepath, storage_options)
+        def write() -> None:
+            confirm_results()
+            files.write(self.checkpoint_io, checkpoint, filepath, storage_options)
+
         if str(filepath) == self._common_path:
             self.add_record(checkpoint, together=True)
             files.on_rank_zero(self.comm, write, f"save the checkpoint {filepath}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 
+from fusedcomm._torch_private import is_in_backward
 from fusedcomm.comm import Communicator, trace
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.options import Options
@@ -62,5 +63,7 @@ class Timing:
             self._timeline.abandon()
 
     def _count(self, span: trace.Span) -> None:
-        if span.thread == self._thread:
+        # On a GPU, backward runs on a thread of autograd's while the step's own one waits.
+        in_backward = self._thread is not None and is_in_backward()
+        if span.thread == self._thread or in_backward:
             self._held_ns += span.end_ns - span.start_ns

@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 
-from fusedcomm.comm import CommError, Communicator
+from fusedcomm.comm import CommError, Communicator, streams
 from fusedcomm.ops.negotiator import JOIN, Negotiator
 from fusedcomm.ops.request import Request
 
@@ -41,6 +41,7 @@ class Engine:
         self._pending: dict[str, Request] = {}  # oldest first
         self._fresh: list[Request] = []  # not yet announced
         self._unnamed = 0
+        self._home = streams.HomeDevice()
         self._cycler: int | None = None  # the thread that is in a cycle
         self._waiters = 0
         self._last_news = 0.0
@@ -67,6 +68,7 @@ class Engine:
             request.name, request.submitted = name, time.monotonic()
             self._pending[name] = request
             self._fresh.append(request)
+            self._home.note(request.marks)
             if self._cycler is not None:
                 self._turn.notify_all()
             elif not attended:
@@ -174,6 +176,7 @@ class Engine:
                 if self._unattended():
                     self._linger()
                 if self._unattended():
+                    self._home.adopt()
                     self._cycle()
                 elif not self._stopped.is_set():
                     self._work.wait()

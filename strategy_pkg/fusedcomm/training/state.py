@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from fusedcomm.comm import Communicator
@@ -93,8 +94,12 @@ def broadcast_object(
 
 
 def gather_object(comm: Communicator, value: T, label: str = "") -> list[T]:
-    """Every rank's value on rank 0, and nothing elsewhere. For values with large tensors."""
-    values = (broadcast_object(comm, value, root, label) for root in range(comm.size))
+    """Every rank's value on rank 0, and nothing elsewhere. For values with large tensors.
+
+    They arrive in host memory, since one device may have no room for those of all ranks.
+    """
+    mine: T = apply_to_collection(value, Tensor, lambda tensor: tensor.to(HOST))
+    values = (broadcast_object(comm, mine, root, label) for root in range(comm.size))
     return [value for value in values if comm.rank == 0]
 
 

@@ -26,6 +26,13 @@ def holds(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def current_device() -> torch.device | None:
+    """This thread's, if the process uses CUDA."""
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    )
+
+
 def card(device: torch.device) -> str:
     """The same for all processes that use this GPU, whatever its index is for them."""
     return str(torch.cuda.get_device_properties(device).uuid)
