@@ -129,6 +129,11 @@ def order_streams(rank, device):
                 (work.get_future() if ON_GPU else work).wait()
             assert gathered.mean(1).tolist() == list(range(1, size + 1))
             assert total.eq(size * (size + 1) / 2).all()
+    # A call follows the one before, although nobody has waited for that one.
+    comm, first, second = world_communicator(), torch.ones_like(values), torch.ones_like(values)
+    comm.allreduce([first], blocking=False)
+    comm.allreduce([first, second], blocking=False).wait()
+    assert first.eq(size**2).all() and second.eq(size).all()
 
 
 LAYOUTS = [(IPC, 3), (PINNED, 3), (NCCL, 3), (NCCL, 1)]
