@@ -64,7 +64,7 @@ class Communicator:
 
     def allreduce_now(self, tensor: Tensor, op: Op) -> None:
         """A blocking `allreduce`, by the transport's shortest path."""
-        if trace.is_on() or not self.transport.try_now("all_reduce", tensor, None, op, None, ""):
+        if trace.is_on() or not self.transport.try_allreduce(tensor, op):
             self.allreduce([tensor], op)
 
     def broadcast(

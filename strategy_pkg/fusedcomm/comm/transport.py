@@ -43,7 +43,10 @@ class Joined(Handle):
         self.parts = parts
 
     def wait(self, timeout: float | None = None) -> bool:
-        return all(part.wait(timeout) for part in self.parts)
+        for part in self.parts:  # noqa: SIM110  # a generator would double the cost
+            if not part.wait(timeout):
+                return False
+        return True
 
     def finished(self) -> bool:
         return all(part.finished() for part in self.parts)
@@ -78,6 +81,10 @@ class Transport(ABC):
     def try_now(
         self, kind: Kind, outputs: Side, inputs: Side, op: Op | None, root: int | None, label: str
     ) -> bool:
+        return False
+
+    def try_allreduce(self, tensor: Tensor, op: Op) -> bool:
+        """The most common case of `try_now`, for which even passing its arguments would count."""
         return False
 
     @abstractmethod

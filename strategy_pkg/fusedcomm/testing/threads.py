@@ -136,7 +136,7 @@ def _delegate(name: str) -> None:
     setattr(_ReleasingStore, name, lambda self, *args: getattr(self._inner, name)(*args))
 
 
-for _name in "set", "get", "add", "wait", "compare_set", "delete_key", "num_keys":
+for _name in "set", "get", "add", "wait", "compare_set", "delete_key", "num_keys", "clone":
     _delegate(_name)
 
 
