@@ -8,6 +8,7 @@ import pytest
 import torch
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
+from lightning.pytorch import Trainer
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
@@ -42,6 +43,25 @@ def test_overrides_reach_the_strategy_in_any_spelling():
 def test_a_bad_option_lists_what_is_valid(override, message):
     with pytest.raises(Exception, match=message):
         strategy_of(APP, override)
+
+
+def test_ddps_arguments_are_accepted_as_in_python():
+    overrides = "strategy.bucket_cap_mb=5", "strategy.find_unused_parameters=true"
+    assert strategy_of(APP, *overrides).options.fusion_threshold_mb == 5
+
+
+@pytest.mark.parametrize("trainer", ["{devices: 1}", "{devices: 1, strategy: '${strategy}'}"])
+def test_an_app_with_a_group_of_its_own_instantiates_our_strategy(tmp_path, trainer):
+    (tmp_path / "strategy").mkdir()
+    (tmp_path / "strategy/ddp.yaml").write_text(
+        "_target_: lightning.pytorch.strategies.DDPStrategy"
+    )
+    (tmp_path / "config.yaml").write_text(f"defaults: [strategy: ddp, _self_]\ntrainer: {trainer}")
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        config = compose("config", ["strategy=fusedcomm", "strategy.bucket_cap_mb=5"])
+    given = {} if "strategy" in trainer else {"strategy": instantiate(config.strategy)}
+    made = Trainer(**instantiate(config.trainer), **given)
+    assert made.strategy.options.fusion_threshold_mb == 5
 
 
 def test_a_config_saved_on_windows_gives_the_same_run(tmp_path):

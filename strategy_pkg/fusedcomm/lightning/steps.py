@@ -63,7 +63,9 @@ class Steps:
     ) -> Any:
         self._optimizers = optimizers
         self._follow_optimizers()
-        self._parallel.before_forward(self._syncs)
+        # Under manual optimization DDP leaves each rank its buffers after the first pass.
+        exact = self._parallel.options.exact_eval
+        self._parallel.before_forward(self._syncs and (self._automatic or exact))
         step = self._parallel.compiling_by_bucket()(step)
         if not self._automatic:
             with self._parallel.reducing(self._syncs):  # a bare loss.backward() reduces too

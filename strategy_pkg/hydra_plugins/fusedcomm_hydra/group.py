@@ -1,8 +1,10 @@
 """The search path for the group, its options, and the value that it gives `trainer.strategy`."""
 
+import contextlib
 from dataclasses import asdict
 from typing import Any
 
+from hydra._internal.config_repository import ConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.plugins.search_path_plugin import SearchPathPlugin
@@ -14,7 +16,20 @@ from fusedcomm.options import Options
 
 class FusedCommSearchPath(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if _instantiates_strategies(search_path):
+            search_path.append("fusedcomm", f"pkg://{__package__}.conf.own_group")
         search_path.append("fusedcomm", f"pkg://{__package__}.conf")
+
+
+def _instantiates_strategies(search_path: ConfigSearchPath) -> bool:
+    """Whether the app has a `strategy` group of its own, whose configs name a `_target_`."""
+    with contextlib.suppress(Exception):  # Hydra reports a broken file itself, if it is ever used
+        configs = ConfigRepository(search_path)
+        for name in configs.get_group_options("strategy"):
+            found = configs.load_config(f"strategy/{name}.yaml")
+            if found is not None and "_target_" in found.config:
+                return True
+    return False
 
 
 def _strategy_name(node: DictConfig) -> str:
@@ -23,7 +38,7 @@ def _strategy_name(node: DictConfig) -> str:
     Unlike a `_target_`, a name suits `instantiate(cfg.trainer)` and `Trainer(**cfg.trainer)` alike,
     with either of Lightning's packages.
     """
-    options = asdict(Options.read({str(key): value for key, value in node.items()}))
+    options = asdict(Options.read({str(k): v for k, v in node.items() if k != "_target_"}))
     changed = {key: value for key, value in options.items() if value != getattr(Options, key)}
     listed = ", ".join(f"{key}={value}" for key, value in changed.items())
     name = f"fusedcomm({listed})".lower() if changed else "fusedcomm"
@@ -33,7 +48,7 @@ def _strategy_name(node: DictConfig) -> str:
 
 def _defaults() -> DictConfig:
     values: dict[str, Any] = asdict(Options()) | {"timeout": Options.timeout.total_seconds()}
-    node = OmegaConf.create({"strategy": values})
+    node = OmegaConf.create({"strategy": {"_target_": "fusedcomm.FusedCommStrategy", **values}})
     # Left open, so that a misspelt option reaches our check, which lists the valid ones.
     OmegaConf.set_struct(node.strategy, False)
     return node

@@ -98,13 +98,13 @@ class Checkpoints(Base):
 
 class _LastWithProtocol:
     def __init__(self, keeper: Any) -> None:
-        self._find, self._keeper = keeper._find_last_checkpoints, keeper
+        self.find, self.keeper = keeper._find_last_checkpoints, keeper
 
     def __call__(self, trainer: Any) -> set[str]:
-        folder = str(self._keeper.dirpath or "")
+        folder = str(self.keeper.dirpath or "")
         if fsspec.utils.get_protocol(folder) == "file":
-            return set(self._find(trainer))
-        return {f"{folder.rstrip('/')}/{path.rpartition('/')[2]}" for path in self._find(trainer)}
+            return set(self.find(trainer))
+        return {f"{folder.rstrip('/')}/{path.rpartition('/')[2]}" for path in self.find(trainer)}
 
 
 def _make_own(checkpoint: dict[str, Any], record: Record, rank: int, size: int) -> None:

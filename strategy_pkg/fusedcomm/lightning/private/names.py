@@ -32,7 +32,7 @@ IMPORTED = {
 # Attributes that we read or set, by their owner's path from the Trainer. Overridden methods are
 # those that a mixin marks as such.
 USED = {
-    "": "_results _val_check_time_interval",
+    "": "_logger_connector _results _signal_connector _val_check_time_interval",
     "_checkpoint_connector": "_ckpt_path _loaded_checkpoint",
     "_data_connector": "_requires_distributed_sampler",
     "_logger_connector": "_callback_metrics _first_loop_iter",

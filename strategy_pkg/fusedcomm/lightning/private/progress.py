@@ -34,7 +34,8 @@ class TrainerLoops:
     def logged(self) -> dict[str, Any]:
         """The latest value of each metric, and the training metrics that are accumulating."""
         trainer, connector = self.trainer, self.trainer._logger_connector
-        at_epoch_end = connector._first_loop_iter is None and trainer.fit_loop.is_running
+        epochs = trainer.fit_loop.epoch_progress.current
+        at_epoch_end = epochs.processed > epochs.completed and trainer.fit_loop.is_running
         latest = trainer.callback_metrics if at_epoch_end else connector._callback_metrics
         return {
             "latest": {k: v for k, v in latest.items() if isinstance(v, torch.Tensor)},

@@ -18,7 +18,7 @@ from fusedcomm.lightning.private.names import lightning
 from fusedcomm.lightning.resume import randomness, restoring, undo
 from fusedcomm.lightning.resume.plan import World, choose_deal, plan
 from fusedcomm.lightning.resume.recording import goes_on_reading
-from fusedcomm.lightning.resume.run import Resuming, Run
+from fusedcomm.lightning.resume.run import Resuming, Run, has_own_statistics
 
 _EPOCH_START = "on_train_epoch_start"
 
@@ -43,6 +43,7 @@ def _world(run: Run) -> World:
         run.accumulation_setting,
         run.options.keep_global_batch,
         obstacle,
+        2 if has_own_statistics(run.module) else 1,
         trainer.num_training_batches,
         trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else None,
         trainer.max_epochs if trainer.max_epochs >= 0 else None,

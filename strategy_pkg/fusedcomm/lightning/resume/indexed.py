@@ -214,7 +214,9 @@ class Indexed(Source):
         self, entry: Saved, own: bool, keys: Callable[[], Any] | None, taken: int, again: int
     ) -> None:
         """Without `keys`, it only starts those workers that the saved run had running."""
-        if keys is not None or (self.loader.persistent_workers and entry.get("started_with")):
+        running = self.loader.persistent_workers and entry.get("started_with")
+        # Asked for its state, a loader that has not started starts on the untapped sampler.
+        if keys is not None or running or is_stateful(self.loader):
             if is_stateful(self.loader):  # the sampler knows the place, so no state may move it on
                 self.loader.load_state_dict({})
                 self.loader.next_iter_state = None

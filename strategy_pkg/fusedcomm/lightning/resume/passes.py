@@ -89,6 +89,7 @@ class Pass(Iterator[Any]):
         """A loader reads at most `ahead` items early. With a `seed`, all ranks begin alike."""
         self._parts, self._digest, self._seed = parts, digest_item, seed
         self.count = 0
+        self.random_after_first: int | None = None  # a digest
         self._recent: deque[Any] = deque(maxlen=ahead + 1)
         self._put_back = _NOTHING
         with self._beginning(0):
@@ -107,6 +108,7 @@ class Pass(Iterator[Any]):
             with self._beginning(1):
                 self.saved["before_first"] = randomness.capture(self._parts.generators)
                 item = next(self.items)
+            self.random_after_first = digest(randomness.capture())
             self.saved |= {"first": self._digest(item), "after_first": self._parts.states()}
         self.count += 1
         self._recent.append(item)

@@ -18,6 +18,7 @@ class World:
     accumulation_setting: int = 1
     keep_global_batch: bool = True
     no_accumulation: str | None = None  # what rules it out, if anything does
+    least_share: int = 1
     # These are known only once the loaders have been batched.
     batches_per_epoch: float = math.inf
     steps_left: int | None = None  # before `max_steps`
@@ -129,7 +130,7 @@ def _epoch(shape: Shape, batching: Batching) -> Epoch:
 
 
 def _deal(epochs: tuple[Epoch, ...], world: World) -> Deal:
-    return Deal(epochs, world.size, world.shapes[0].batch_size or 1)
+    return Deal(epochs, world.size, world.shapes[0].batch_size or 1, world.least_share)
 
 
 def _wanted_epochs(record: Record, world: World) -> tuple[Epoch, ...]:

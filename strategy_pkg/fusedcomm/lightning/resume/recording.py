@@ -199,7 +199,8 @@ def _own_tensors(run: Run, mark: Mark[Snapshot]) -> dict[str, Tensor]:
     if run.comm.size > 1:
         names |= ignored_by_ddp(run.module) & set(now)
         # Otherwise rank 0's take their place before anything reads them.
-        if not run.options.broadcast_buffers or _is_mid_step(run, mark.point):
+        stay = not (run.options.broadcast_buffers and run.module.automatic_optimization)
+        if stay or _is_mid_step(run, mark.point):
             names |= set(buffers) - set(unsaved)
     return {name: values[name] for name in sorted(names)}
 

@@ -87,8 +87,9 @@ def restore_state(run: Run, record: Record, plan: Plan) -> list[str]:
         return inexact + ["The checkpoint holds no random streams for dropout."] * (
             draws and not told
         )
-    if record.gradients and run.module.automatic_optimization:
-        run.trainer.strategy.parallel.before_forward(reduces=False)  # as the step's first batch did
+    if record.gradients or not run.module.automatic_optimization:
+        # Or rank 0's buffers would take the place of this rank's, which they would not have.
+        run.trainer.strategy.parallel.before_forward(reduces=False)
     own_state.restore_tensors(run.module, own.get("tensors", {}))
     theirs = (p for s in run.feed.sources for p in s.parts.stateful if not isinstance(p, Counting))
     for sampler, state in zip(theirs, own.get("samplers", ()), strict=False):

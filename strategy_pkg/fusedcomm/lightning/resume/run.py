@@ -121,7 +121,8 @@ class Run:
         before = watches_random and digest(self.random()), watches_buffers and self._statistics()
 
         def look() -> None:
-            if watches_random and digest(self.random()) != before[0]:
+            augments = any(source.drew for source in self.feed.sources)
+            if augments or (watches_random and digest(self.random()) != before[0]):
                 self.traits.add(RANDOM)
             if watches_buffers and (before[1] is None or self._statistics() != before[1]):
                 self.traits.add(STATISTICS)
@@ -143,9 +144,9 @@ class Run:
 
     def _statistics(self) -> int | None:
         """A digest of the buffers, or None if a layer normalises by its rank's batch."""
-        layers = [each for each in self.module.modules() if not isinstance(each, SyncBatchNorm)]
-        if any(isinstance(layer, BatchNorm) and layer.training for layer in layers):
+        if has_own_statistics(self.module):
             return None
+        layers = [each for each in self.module.modules() if not isinstance(each, SyncBatchNorm)]
         return digest([list(layer.buffers(recurse=False)) for layer in layers])
 
     def _snapshot(self, stage: Stage | None) -> Snapshot:
@@ -216,6 +217,11 @@ def is_users(owner: Any, hook: str) -> bool:
     """Whether the hook is one that Lightning did not write."""
     function = getattr(owner, hook, None)
     return callable(function) and not comes_from(function, *LIGHTNING)
+
+
+def has_own_statistics(module: nn.Module) -> bool:
+    layers = (each for each in module.modules() if not isinstance(each, SyncBatchNorm))
+    return any(isinstance(layer, BatchNorm) and layer.training for layer in layers)
 
 
 def has_synced_statistics(module: nn.Module) -> bool:

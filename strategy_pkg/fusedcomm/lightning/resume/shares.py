@@ -90,6 +90,7 @@ class Deal:
     epochs: tuple[Epoch, ...]
     size: int
     limit: int  # the most samples in a share of a lone loader
+    least: int = 1  # the fewest, since batch norm refuses a single sample
 
     def shares(self, batch: int, rank: int, loader: int = 0) -> list[Share]:
         if len(self.epochs) > 1:
@@ -99,7 +100,8 @@ class Deal:
             turns = ceil_div(len(stretch), self.size * self.limit)
             for turn in range(turns):
                 dealt = stretch[len(stretch) * turn // turns : len(stretch) * (turn + 1) // turns]
-                mine = dealt[rank :: self.size]
+                takers = max(1, min(self.size, len(dealt) // self.least))
+                mine = dealt[rank::takers] if rank < takers else range(0)
                 shares.append(Share(mine, self.size * len(mine) * numerator / denominator))
         return shares
 
@@ -118,8 +120,9 @@ class Deal:
         ranks = self.epochs[0].batching.ranks
         stretches = [epoch.stretch(batch % max(1, len(epoch))) for epoch in self.epochs]
         common = math.gcd(*(len(stretch) // ranks for stretch in stretches))
+        most = max(1, min(self.size, common // self.least))
         pieces = min(
-            (count for count in range(1, self.size + 1) if common % count == 0),
+            (count for count in range(1, most + 1) if common % count == 0),
             key=lambda count: ceil_div(ranks * count, self.size) / count,
         )
         total = ranks * pieces

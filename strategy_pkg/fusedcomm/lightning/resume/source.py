@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fusedcomm.lightning.resume import randomness
+from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.passes import Parts, Pass, Saved
 from fusedcomm.lightning.resume.record import Shape
 
@@ -24,6 +26,7 @@ class Source(Iterator[Any]):
         self.passes = self.taken = 0
         self.seed: int | None = None  # with which all ranks begin a pass, if they are to
         self.held = False  # a resumed run reads nothing until it has found its place
+        self.drew = False  # whether loading a batch has taken from this process's random streams
         self._pass: Pass | None = None
         self._batches: Iterator[Any] | None = None
         self._placed = False
@@ -44,7 +47,12 @@ class Source(Iterator[Any]):
 
     def __next__(self) -> Any:
         assert self._batches is not None
+        watches = self.taken < 2 and not getattr(self.loader, "num_workers", 0)
+        before = digest(randomness.capture()) if watches and self.taken else None
         batch = next(self._batches)
+        if watches and not self.taken and self._pass:  # the sampler has drawn for its first keys
+            before = self._pass.random_after_first
+        self.drew |= before is not None and digest(randomness.capture()) != before
         self.taken += 1
         return batch
 

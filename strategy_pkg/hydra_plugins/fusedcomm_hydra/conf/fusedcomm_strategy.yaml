@@ -2,10 +2,8 @@
 # Apart from the group, so that an app's own strategy/fusedcomm.yaml can build on it.
 defaults:
   - /fusedcomm_options
+  - /fusedcomm_trainer
   - _self_
-
-trainer:
-  strategy: ${fusedcomm.strategy:${strategy}}
 
 hydra:
   callbacks:

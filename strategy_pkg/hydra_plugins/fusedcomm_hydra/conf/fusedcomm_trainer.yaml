@@ -1,0 +1,3 @@
+# @package _global_
+trainer:
+  strategy: ${fusedcomm.strategy:${strategy}}
