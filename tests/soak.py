@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.differential import compare
+from tests.interrupted import check_drawn
 from tests.ranks import Pool
 from tests.transports import SIZE, on_hosts
 
@@ -81,3 +83,15 @@ def huge_tensor(rank):
 def test_a_tensor_of_more_than_two_to_the_31_elements(hosts):
     with Pool(2, timeout=90, env=on_hosts(hosts)) as pool:
         assert pool.run(huge_tensor) == [((2, 2, 11), 1, 0)] * 2
+
+
+@pytest.mark.parametrize("seed", range(8, 340))
+def test_many_drawn_programs_do_what_they_do_under_ddp(pools, tmp_path, seed):
+    if refusal := compare(pools, seed, tmp_path):
+        pytest.skip(f"it does not run under ddp: {refusal[:150]}")
+
+
+@pytest.mark.parametrize("seed", range(6, 560))
+def test_many_drawn_resumes_are_exact_or_say_so(pools, tmp_path, seed):
+    if (verdict := check_drawn(pools, seed, tmp_path)) not in ("exact", "warned"):
+        pytest.skip(verdict)

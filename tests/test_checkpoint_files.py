@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from fusedcomm.lightning.resume.durable import write_durably
 from tests.models import (
@@ -153,6 +153,11 @@ def changed(**entries):
     return lambda source, path: torch.save(torch.load(source) | entries, path)
 
 
+def zeroed(source, path):
+    weight = torch.load(source)["state_dict"]["a.weight"].numpy().tobytes()
+    path.write_bytes(source.read_bytes().replace(weight, bytes(len(weight))))
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -160,6 +165,9 @@ def changed(**entries):
         (lambda source, path: path.write_bytes(source.read_bytes()[:5000]), "cut short"),
         (lambda source, path: path.write_bytes(b""), "cut short"),
         (lambda source, path: torch.save([1], path), "not a Lightning checkpoint"),
+        (lambda source, path: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
+        (lambda source, path: path.write_text("\n<!DOCTYPE html><html></html>"), "HTML"),
+        (zeroed, "does not match its checksum"),
         (changed(fusedcomm={"version": 3}), "format version is 3"),
         (changed(state_dict=nn.Linear(2, 2).state_dict()), "does not fit this model"),
         (changed(extra=Unsafe()), "Weights only load failed"),
@@ -217,6 +225,60 @@ def test_a_kill_while_writing_keeps_the_previous_file(tmp_path):
     assert outcome.kind == "died" and path.read_bytes() == b"previous"
     write_durably({"x": 1}, path)
     assert torch.load(path) == {"x": 1} and os.listdir(tmp_path) == [path.name]
+
+
+def test_jobs_that_save_to_one_long_path_leave_a_whole_file_at_every_moment(tmp_path):
+    path = tmp_path / ("x" * 250)
+
+    def body(rank):
+        for _ in range(16):
+            write_durably({"job": torch.full((100_000,), rank)}, path)
+            assert len(torch.load(path)["job"].unique()) == 1
+
+    launch(3, body)
+    assert os.listdir(tmp_path) == [path.name]
+
+
+def test_last_is_found_in_a_remote_folder_and_a_file_without_checksums_loads():
+    def body(rank):
+        torch.serialization.set_crc32_options(False)
+        for steps, path in (4, None), (-1, "last"):
+            options = keeping("memory://runs/one", every_n_train_steps=4, save_last=True)
+            model = Net(seed=bool(path))
+            make_trainer(2, max_steps=steps, **options).fit(model, loader(), ckpt_path=path)
+        return weights(model)
+
+    assert_replicas_match(launch(2, body), fit(2)[0], 0)
+
+
+def test_a_checkpoint_of_lightning_1_5_goes_on_at_its_epoch(saved, tmp_path):
+    old = torch.load(saved[0] / "last.ckpt")
+    old = {key: old[key] for key in ("state_dict", "optimizer_states", "lr_schedulers")}
+    old |= {"epoch": 1, "global_step": 6, "pytorch-lightning_version": "1.5.10"}
+    torch.save(old, tmp_path / "old.ckpt")
+
+    def body(rank):
+        make_trainer(2).fit(model := Net(), loader(), ckpt_path=tmp_path / "old.ckpt")
+        return [entry[:2] for entry in model.seen]
+
+    assert launch(2, body)[0] == [(1, step) for step in range(6, 12)]
+
+
+def test_a_large_samplers_order_is_drawn_again_and_not_saved(tmp_path):
+    def run(size, steps, path=None):
+        def body(rank):
+            torch.manual_seed(bool(path))
+            sampler = WeightedRandomSampler(torch.ones(24), 200_000)
+            trainer, model = make_trainer(size, max_steps=steps), Net()
+            trainer.fit(model, DataLoader(samples(24), 2, sampler=sampler), ckpt_path=path)
+            trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+            return weights(model)
+
+        return launch(size, body)
+
+    run(2, 3)
+    assert (tmp_path / "3.ckpt").stat().st_size < 100_000
+    assert_replicas_match(run(3, 6, tmp_path / "3.ckpt"), run(2, 6)[0])
 
 
 @pytest.mark.parametrize("signalled", [0, 1])

@@ -1,0 +1,177 @@
+"""Training loaders as people write them, by name. Each takes the DataModule that asks for it."""
+
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.models import samples
+
+COUNT, BATCH = 48, 4
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.data = samples(COUNT)
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        inputs, *rest = self.data[index]
+        return inputs + 0.1 * torch.rand(()) + 0.1 * (random.random() + np.random.rand()), *rest
+
+
+class Scaled(Augmented):
+    def __getitem__(self, key):
+        inputs, *rest = self.data[key[0]]
+        return inputs * key[1], *rest
+
+
+class PairKeys(Sampler):
+    def __len__(self):
+        return COUNT
+
+    def __iter__(self):
+        return iter([(index, 0.5) for index in torch.randperm(COUNT).tolist()])
+
+
+class CountsEpochs(PairKeys):
+    calls = 0
+
+    def __iter__(self):
+        self.calls += 1
+        return iter(random.Random(self.calls).sample(range(COUNT), COUNT))
+
+
+class NumpyState(PairKeys):
+    def __init__(self):
+        self.order = np.arange(COUNT)
+
+    def __iter__(self):
+        self.order = np.roll(self.order, 5)[::-1].copy()
+        return iter(self.order.tolist())
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+
+class KeepsPosition(DistributedSampler):
+    """It shards by itself, and a loaded position is used up by the next pass."""
+
+    start = position = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        for index in list(super().__iter__())[self.position :]:
+            self.position += 1
+            yield index
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = self.position = state["position"]
+
+
+class ShuffledBatches(BatchSampler):
+    def __iter__(self):
+        batches = list(super().__iter__())
+        return iter(random.sample(batches, len(batches)))
+
+
+class Sharded(IterableDataset):
+    def __init__(self, rank, size):
+        self.indices = range(rank, COUNT, size)
+
+    def __iter__(self):
+        data = samples(COUNT)
+        return (data[index] for index in self.indices)
+
+
+class ReadsOn(Sharded):
+    position = 0
+
+    def __iter__(self):
+        data = samples(COUNT)
+        while True:
+            self.position += 1
+            yield data[self.indices[(self.position - 1) % len(self.indices)]]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class ForgetsAtItsEnd:
+    """A loader with a length, which stays in its restored state until it is read to the end."""
+
+    def __init__(self, rank, size):
+        self.batches = list(DataLoader(Sharded(rank, size), BATCH))
+        self.start = self.position = 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        for index in range(self.start, len(self)):
+            self.position = index + 1
+            yield self.batches[index]
+        self.start = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.start = self.position = state["position"]
+
+
+def _over(sampler, data=None):
+    return DataLoader(data or samples(COUNT), BATCH, sampler=sampler)
+
+
+def _place(data):
+    return data.trainer.global_rank, data.trainer.world_size
+
+
+LOADERS = {
+    "shuffled": lambda data: DataLoader(samples(COUNT), BATCH, shuffle=True),
+    "uneven": lambda data: DataLoader(samples(COUNT - 5), BATCH, shuffle=True),
+    "stateful": lambda data: StatefulDataLoader(samples(COUNT), batch_size=BATCH, shuffle=True),
+    "growing": lambda data: DataLoader(samples(32 + 8 * data.trainer.current_epoch), BATCH),
+    "subset": lambda data: _over(SubsetRandomSampler(range(COUNT))),
+    "weighted": lambda data: _over(WeightedRandomSampler(torch.arange(1.0, COUNT + 1), COUNT)),
+    "pair keys": lambda data: _over(PairKeys(), Scaled()),
+    "counting": lambda data: _over(CountsEpochs()),
+    "numpy state": lambda data: _over(NumpyState()),
+    "own position": lambda data: _over(data.sampler),
+    "two": lambda data: [LOADERS["subset"](data), DataLoader(samples(21), 2, shuffle=True)],
+    "batch sampler": lambda data: DataLoader(
+        samples(COUNT), batch_sampler=ShuffledBatches(range(COUNT), BATCH, False)
+    ),
+    "augmented": lambda data: DataLoader(Augmented(), BATCH, shuffle=True),
+    "workers": lambda data: DataLoader(Augmented(), BATCH, shuffle=True, num_workers=2),
+    "persistent": lambda data: DataLoader(
+        Augmented(), BATCH, shuffle=True, num_workers=2, persistent_workers=True
+    ),
+    "stream": lambda data: DataLoader(Sharded(*_place(data)), BATCH),
+    "stateful stream": lambda data: StatefulDataLoader(Sharded(*_place(data)), BATCH),
+    "reads on": lambda data: StatefulDataLoader(ReadsOn(*_place(data)), BATCH),
+    "own loader": lambda data: ForgetsAtItsEnd(*_place(data)),
+}

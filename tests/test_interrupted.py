@@ -1,0 +1,74 @@
+"""Real programs' parts, stopped and resumed, against the uninterrupted run."""
+
+import pytest
+
+from tests.interrupted import Case, check_drawn, resume, tolerance
+
+EXACT = {
+    "a subset sampler, there and back": Case(loader="subset", at=7, sizes=(2, 3, 2)),
+    "keys that are pairs": Case(loader="pair keys", sizes=(2, 3)),
+    "a sampler that counts epochs": Case(loader="counting", way="on_train_epoch_end"),
+    "a stream that reads on": Case(loader="reads on", way="on_train_epoch_end", at=4),
+    "a sampler that keeps its position": Case(loader="own position"),
+    "a NumPy array in a sampler's state": Case(loader="numpy state"),
+    "a loader that forgets at its end": Case(loader="own loader"),
+    "several loaders": Case(loader="two", sizes=(2, 3)),
+    "augmentation in workers": Case(loader="persistent"),
+    "data that grows": Case(loader="growing", at=6),
+    "the finder": Case(("finder",)),
+    "should_stop": Case(("dropout",), way="should_stop"),
+    "an interrupt after the step": Case(("average",), way="optimizer_step"),
+    "an interrupt in backward": Case(
+        ("dropout", "norm", "accumulation"), way="on_after_backward", at=10
+    ),
+    "an interrupt in validation": Case(("dropout",), way="on_validation_batch_end"),
+    "Ctrl-C on one rank": Case(("dropout", "module average"), way="SIGINT"),
+    "a rank's own tensors": Case(("own parameter", "own buffers")),
+    "a hook that ends the epoch": Case(("skips",), at=6, sizes=(2, 1)),
+    "float64": Case(("double",)),
+    "hooks that set and count": Case(("epoch scale", "late scale"), at=15),
+    "SWA in an epoch": Case(("swa",)),
+    "SWA between epochs": Case(("swa",), way="on_train_epoch_end"),
+    "hooks of batches on one rank": Case(("average", "module average", "step count"), sizes=(2, 1)),
+    "manual accumulation": Case(("manual",), at=8),
+    "a metric over the epoch": Case(("metric",), sizes=(2, 3)),
+    "a module's generator": Case(("own generator",)),
+    "a stateful loader, asked for its state first": Case(
+        loader="stateful", way="on_validation_end", at=3, sizes=(2, 3)
+    ),
+    "sharded gradients": Case(("accumulation",), sizes=(2, 3), strategy={"shard_gradients": True}),
+}
+
+
+@pytest.mark.parametrize("case", EXACT.values(), ids=EXACT)
+def test_it_goes_on_as_if_never_stopped(pools, tmp_path, case):
+    outcome = resume(pools, case, tmp_path)
+    assert outcome.distance <= tolerance(case) and outcome.warnings == [], outcome
+
+
+def test_a_file_of_ddps_keeps_its_loaders_state(pools, tmp_path):
+    case = Case(loader="reads on", way="on_train_epoch_end", at=4)
+    assert resume(pools, case, tmp_path, ddp=(True, False)).distance <= 1e-6
+
+
+def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
+    case = Case(("dropout", "norm"), sizes=(2, 1), strategy={"compression": "bf16"})
+    (warning,) = resume(pools, case, tmp_path).warnings
+    assert all(part in warning for part in ("dropout", "batch statistics", "half precision"))
+
+
+@pytest.mark.parametrize(
+    ("case", "part"),
+    [
+        (Case(loader="augmented", at=1, sizes=(2, 3)), "random streams"),
+        (Case(("norm",), at=3, sizes=(1, 3)), "batch statistics"),  # no share of one sample
+    ],
+)
+def test_what_is_inexact_still_trains_and_is_named(pools, tmp_path, case, part):
+    (warning,) = resume(pools, case, tmp_path).warnings
+    assert part in warning
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_drawn_resume_is_exact_or_says_so(pools, tmp_path, seed):
+    assert check_drawn(pools, seed, tmp_path) != "never stopped"
