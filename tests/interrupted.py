@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import signal
 import warnings
 from dataclasses import dataclass, field, replace
@@ -265,15 +266,21 @@ class Outcome:
     of_weights: float
 
 
-def resume(pools, case, folder, ddp=(False, False)):
-    """None if the run ended before its stop. `ddp` is for the first leg, and for the later ones."""
+def resume(pools, case, folder, ddp=(False, False), saved=None):
+    """None if the run ended before its stop. `ddp` is for the first leg, and for the later ones.
+
+    A file that is already `saved` takes the place of the first leg.
+    """
 
     def run(size, name, resumes, ends, ddp):
         pool = pools(size, backend="gloo" if ddp else "fusedcomm", timeout=20)
         return pool.run(leg, case, size, folder / name, resumes, ends, ddp)
 
     whole = run(case.sizes[0], "whole", False, False, ddp[0])
-    if not run(case.sizes[0], "legs", False, True, ddp[0])[0][2]:
+    if saved is not None:
+        (folder / "legs").mkdir()
+        shutil.copy(saved, folder / "legs/saved.ckpt")
+    elif not run(case.sizes[0], "legs", False, True, ddp[0])[0][2]:
         return None
     said = []
     for size in case.sizes[1:-1]:

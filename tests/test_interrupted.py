@@ -3,6 +3,7 @@
 import pytest
 
 from tests.interrupted import Case, check_drawn, resume, tolerance
+from tests.programs import ROOT
 
 EXACT = {
     "a subset sampler, there and back": Case(loader="subset", at=7, sizes=(2, 3, 2)),
@@ -49,6 +50,22 @@ def test_it_goes_on_as_if_never_stopped(pools, tmp_path, case):
 def test_a_file_of_ddps_keeps_its_loaders_state(pools, tmp_path):
     case = Case(loader="reads on", way="on_train_epoch_end", at=4)
     assert resume(pools, case, tmp_path, ddp=(True, False)).distance <= 1e-6
+
+
+# Each was written by the release of format version 1, from this case. The first had already been
+# resumed on 3 ranks, and is from the middle of an accumulation there.
+VERSION_1 = {
+    "dealt": Case(("accumulation",), "weighted", sizes=(2, 1)),
+    "loaders": Case(("dropout",), "two"),
+    "stream": Case(loader="stateful stream"),
+    "epoch-end": Case(("plateau", "dropout"), way="on_train_epoch_end"),
+}
+
+
+@pytest.mark.parametrize(("name", "case"), VERSION_1.items(), ids=VERSION_1)
+def test_a_file_of_version_1_goes_on_as_if_never_stopped(pools, tmp_path, name, case):
+    outcome = resume(pools, case, tmp_path, saved=ROOT / f"tests/data/version-1-{name}.ckpt")
+    assert outcome.distance <= 1e-6 and outcome.warnings == [], outcome
 
 
 def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
