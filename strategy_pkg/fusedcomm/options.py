@@ -98,6 +98,12 @@ def _path(value: Any) -> str | None:
     return None if _word(value) in ("none", "null", "") else str(value)
 
 
+def _folder(value: Any) -> str | None:
+    if not isinstance(value, str | os.PathLike) or "://" in str(value):
+        raise ValueError("the path of a folder on a mounted file system")
+    return _path(value)
+
+
 def _name(value: Any) -> str | None:
     if not isinstance(value, str):
         raise ValueError("a string")
@@ -140,6 +146,7 @@ class Options:
     exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)
     forward_sync_buffers: bool | None = _option(None, _flag)
+    rescue: str | None = _option(None, _folder)
     timeline: str | None = _option(None, _path)
     log_timing: bool = _option(False, _flag)
     start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))

@@ -23,7 +23,14 @@ from fusedcomm.training.data_parallel import DataParallel, adopt
 from fusedcomm.training.replica import sparse_parameters
 from fusedcomm.training.sharding import ShardedStep
 
-_NEED_LOOPS = "exact_eval", "timeline", "log_timing", "loss_weight_key", "model_averaging_period"
+_NEED_LOOPS = (
+    "exact_eval",
+    "rescue",
+    "timeline",
+    "log_timing",
+    "loss_weight_key",
+    "model_averaging_period",
+)
 _INDICES_PER_MODULE = 2**32
 
 

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from fusedcomm.lightning.private.install import Launching, extend_trainer
 from fusedcomm.lightning.private.progress import TrainerLoops
 from fusedcomm.lightning.resume import files
 from fusedcomm.lightning.resume.recording import add_record
+from fusedcomm.lightning.resume.rescue import Rescue
 from fusedcomm.lightning.resume.run import Run, StepWatch
 from fusedcomm.lightning.start import join_world
 from fusedcomm.lightning.steps import Steps
@@ -54,6 +56,7 @@ class Strategy(Launching, DDPStrategy):
         exact_eval: bool | None = None,
         broadcast_buffers: bool | None = None,
         forward_sync_buffers: bool | None = None,
+        rescue: str | PathLike[str] | None = None,
         timeline: str | None = None,
         log_timing: bool | None = None,
         start_method: str | None = None,
@@ -77,13 +80,15 @@ class Strategy(Launching, DDPStrategy):
         self.options, base = sort_arguments(given | ddp_arguments)
         super().__init__(**base)
         self.metric_sync = MetricSync()
-        # These three exist during fit. The run outlasts it, for a checkpoint saved afterwards.
+        # These four exist during fit. The run outlasts it, for a checkpoint saved afterwards.
         self.parallel: DataParallel | None = None
         self.steps: Steps | None = None
         self.timing: Timing | None = None
+        self.rescue: Rescue | None = None
         self.run: Run | None = None
         self._watches: list[StepWatch] = []
         self._common_path: str | None = None
+        self._reader = 0
 
     @property
     def comm(self) -> Communicator:
@@ -103,6 +108,8 @@ class Strategy(Launching, DDPStrategy):
             extend_trainer(trainer)
             if trainer.state.fn == "fit":
                 self.run = Run(trainer, comm, self.options, TrainerLoops(trainer))
+                if self.options.rescue is not None:
+                    self.rescue = Rescue(self.run, self.options.rescue)
 
     @override
     def configure_ddp(self) -> None:
@@ -174,11 +181,14 @@ class Strategy(Launching, DDPStrategy):
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
         sharded = ShardedStep.of(getattr(optimizer, "optimizer", optimizer))
-        return super().optimizer_state(optimizer) if sharded is None else sharded.full_state_dict()
+        if sharded is None:
+            return super().optimizer_state(optimizer)
+        lost = self.run is not None and self.run.alone and self.world_size > 1
+        return sharded.bare_state_dict() if lost else sharded.full_state_dict()
 
     @contextmanager
-    def together(self, path: Any) -> Iterator[None]:
-        """Says that all ranks are about to save or load this path.
+    def together(self, path: Any, reader: int = 0) -> Iterator[None]:
+        """Says that all ranks are about to save this path, or to load it from the `reader`'s disk.
 
         Otherwise `save_checkpoint` and `load_checkpoint` do not communicate, as under DDP.
         """
@@ -186,6 +196,7 @@ class Strategy(Launching, DDPStrategy):
             self._common_path,
             str(path) if dist.is_initialized() else None,
         )
+        self._reader = reader
         try:
             yield
         finally:
@@ -208,7 +219,7 @@ class Strategy(Launching, DDPStrategy):
 
         if str(filepath) == self._common_path:
             self.add_record(checkpoint, together=True)
-            files.on_rank_zero(self.comm, write, f"save the checkpoint {filepath}")
+            files.on_one_rank(self.comm, write, f"save the checkpoint {filepath}")
         elif self.is_global_zero:
             write()
 
@@ -216,7 +227,7 @@ class Strategy(Launching, DDPStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         read = partial(super().load_checkpoint, checkpoint_path, weights_only)
         if str(checkpoint_path) == self._common_path:
-            return files.load(self.comm, self.checkpoint_io, read, checkpoint_path)
+            return files.load(self.comm, self.checkpoint_io, read, checkpoint_path, self._reader)
         return files.load_alone(self.global_rank, self.checkpoint_io, read, checkpoint_path)
 
     @override
@@ -236,7 +247,7 @@ class Strategy(Launching, DDPStrategy):
         for part in *self._watches, self.parallel, self.timing:
             if part is not None:
                 part.close()
-        self.parallel = self.steps = self.timing = None
+        self.parallel = self.steps = self.timing = self.rescue = None
         self._watches = []
         own = getattr(self.lightning_module, "__dict__", {})
         if getattr(own.get("no_sync"), "func", None) is _no_sync:
@@ -244,7 +255,7 @@ class Strategy(Launching, DDPStrategy):
         super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
-        live = dict.fromkeys(["parallel", "steps", "timing", "run", "_common_path"])
+        live = dict.fromkeys(["parallel", "steps", "timing", "rescue", "run", "_common_path"])
         return super().__getstate__() | live | {"_watches": []}
 
 

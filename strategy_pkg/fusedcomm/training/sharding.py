@@ -141,6 +141,13 @@ class ShardedStep(Kind):
                 parts = [part for theirs in everyone for part in theirs[partition.number]]
             if parts:
                 full[parameter] = parts[0] if partition.whole else _join(parts, parameter)
+        return self._state_dict_with(full)
+
+    def bare_state_dict(self) -> State:
+        """That of an optimizer which has yet to step, for when the other shards are gone."""
+        return self._state_dict_with({})
+
+    def _state_dict_with(self, full: Any) -> State:
         before = self._optimizer.state, self._complete
         try:
             self._optimizer.state, self._complete = full, True

@@ -1,5 +1,8 @@
 """Mixins for saving and loading, at the places that all ranks pass."""
 
+import warnings
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import fsspec
@@ -7,6 +10,7 @@ from typing_extensions import override
 
 from fusedcomm.lightning.private import progress
 from fusedcomm.lightning.private.names import Base
+from fusedcomm.lightning.private.rescuing import rescuing
 from fusedcomm.lightning.resume import own_state, undo
 from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.run import Resuming, is_users
@@ -24,10 +28,14 @@ class Saving(Base):
     @override
     def _run_stage(self) -> Any:
         self.fit_loop.is_the_fit = self.state.fn == "fit"  # the Tuner runs that loop too
-        return super()._run_stage()
+        rescue = self.strategy.rescue
+        with rescuing(self, rescue) if rescue else nullcontext():
+            return super()._run_stage()
 
 
 class Checkpoints(Base):
+    wants_last = False
+
     @override
     def dump_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         checkpoint = super().dump_checkpoint(*args, **kwargs)
@@ -35,7 +43,9 @@ class Checkpoints(Base):
         return checkpoint
 
     @override
-    def _parse_ckpt_path(self, *args: Any, **kwargs: Any) -> Any:
+    def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        rescues = state_fn == "fit" and self.trainer.strategy.options.rescue is not None
+        self.wants_last = rescues and ckpt_path == "last"
         # Lightning looks for "last" among paths that have lost their protocol.
         keepers = [
             c for c in self.trainer.checkpoint_callbacks if hasattr(c, "_find_last_checkpoints")
@@ -43,7 +53,10 @@ class Checkpoints(Base):
         for keeper in keepers:
             keeper._find_last_checkpoints = _LastWithProtocol(keeper)
         try:
-            return super()._parse_ckpt_path(*args, **kwargs)
+            with warnings.catch_warnings():
+                if self.wants_last:  # a rescue file may yet be found
+                    warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
+                return super()._parse_ckpt_path(state_fn, ckpt_path, *args, **kwargs)
         finally:
             for keeper in keepers:
                 del keeper._find_last_checkpoints
@@ -53,7 +66,11 @@ class Checkpoints(Base):
         strategy = self.trainer.strategy
         # Each rank has resolved "last" on its own disk, and only rank 0's answer counts.
         path = broadcast_object(strategy.comm, checkpoint_path, 0, "ckpt_path")
-        with strategy.together(path):
+        reader, wants_last, self.wants_last = 0, self.wants_last, False
+        if wants_last:
+            read = partial(strategy.load_checkpoint, weights_only=weights_only)
+            path, reader = strategy.rescue.choose(path, read)
+        with strategy.together(path, reader):
             super().resume_start(path, weights_only)
         if self.trainer.state.fn == "fit" and (record := Record.read(self._loaded_checkpoint)):
             _make_own(self._loaded_checkpoint, record, strategy.global_rank, strategy.world_size)

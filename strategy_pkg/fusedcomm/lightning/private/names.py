@@ -21,6 +21,7 @@ IMPORTED = {
     "CombinedLoader": "utilities.combined_loader",
     "LearningRateFinder": "callbacks",
     "SIGTERMException": "utilities.exceptions",
+    "_TunerExitException": "utilities.exceptions",
     "_call_callback_hooks": "trainer.call",
     "_call_lightning_module_hook": "trainer.call",
     "_call_strategy_hook": "trainer.call",
@@ -32,7 +33,8 @@ IMPORTED = {
 # Attributes that we read or set, by their owner's path from the Trainer. Overridden methods are
 # those that a mixin marks as such.
 USED = {
-    "": "_logger_connector _results _signal_connector _val_check_time_interval",
+    "": """_checkpoint_connector _logger_connector _results _signal_connector
+        _val_check_time_interval""",
     "_checkpoint_connector": "_ckpt_path _loaded_checkpoint",
     "_data_connector": "_requires_distributed_sampler",
     "_logger_connector": "_callback_metrics _first_loop_iter",
@@ -48,7 +50,7 @@ USED = {
 }
 # Those of objects that exist only later. Reading one that is gone raises.
 USED_LATER = """_backward_sync_control _computed _consumed _find_last_checkpoints _forward_cache
-    _idx _iterator _mode _sampler"""
+    _idx _iterator _mode _sampler _terminate_all"""
 
 
 def lightning(trainer: Any, name: str) -> Any:

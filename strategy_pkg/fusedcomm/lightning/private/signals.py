@@ -20,11 +20,12 @@ class Signals(Base):
     """
 
     noted = 0
+    interrupted = False  # whether all ranks raise KeyboardInterrupt at the same place
 
     @override
     def register_signal_handlers(self) -> None:
         super().register_signal_handlers()
-        self.noted, run = 0, self.trainer.strategy.run
+        self.noted, self.interrupted, run = 0, False, self.trainer.strategy.run
         saves = self.trainer.state.fn == "fit" and run.guarded
         if saves and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             self._register_signal(signal.SIGINT, self.on_interrupt)
@@ -75,5 +76,6 @@ class Signals(Base):
             super()._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
         self.received_sigterm |= bool(heard & _TERMINATE)
         if heard & _INTERRUPT:
+            self.interrupted = True
             raise KeyboardInterrupt
         return bool(heard & _VALIDATE)

@@ -15,10 +15,14 @@ import torch
 _ABANDONED_SECONDS = 3600  # since the last write, for a file of another host
 
 
+def host_tag() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
 def write_durably(checkpoint: dict[str, Any], path: Path) -> None:
     """That holds after a kill or a power cut too, and while other jobs write to the same path."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".fusedcomm-{zlib.crc32(socket.gethostname().encode()):08x}-"
+    prefix = f".fusedcomm-{host_tag()}-"
     _remove_abandoned(path.parent, prefix)
     partial = path.with_name(f"{prefix}{secrets.token_hex(8)}.partial")
     try:

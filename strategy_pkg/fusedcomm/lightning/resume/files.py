@@ -1,4 +1,4 @@
-"""Rank 0 reads and writes checkpoints, and every rank learns how that went."""
+"""One rank reads and writes checkpoints, and every rank learns how that went."""
 
 import contextlib
 import errno
@@ -25,7 +25,9 @@ _OTHER_FILES = {
 _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip, or a pickle as torch wrote before 1.6
 
 
-def load(comm: Communicator, io: Any, read: Callable[[], Checkpoint], path: Any) -> Checkpoint:
+def load(
+    comm: Communicator, io: Any, read: Callable[[], Checkpoint], path: Any, root: int
+) -> Checkpoint:
     """A collective."""
 
     def checked() -> Checkpoint:
@@ -35,7 +37,7 @@ def load(comm: Communicator, io: Any, read: Callable[[], Checkpoint], path: Any)
         Record.read(checkpoint)
         return checkpoint
 
-    loaded: Checkpoint = on_rank_zero(comm, checked, f"load the checkpoint {path}")
+    loaded: Checkpoint = on_one_rank(comm, checked, f"load the checkpoint {path}", root)
     return loaded
 
 
@@ -57,17 +59,17 @@ def write(io: Any, checkpoint: Checkpoint, path: Any, storage_options: Any) -> N
     io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
 
-def on_rank_zero(comm: Communicator, action: Callable[[], Any], what: str) -> Any:
+def on_one_rank(comm: Communicator, action: Callable[[], Any], what: str, root: int = 0) -> Any:
     """A collective. All ranks get the action's result, or raise its error."""
     result = failure = cause = None
-    if comm.rank == 0:
+    if comm.rank == root:
         try:
             result = action()
         except Exception as error:
             # A class that was made inside a function cannot be named to another process.
             cause, kind = error, next(k for k in type(error).__mro__ if "<" not in k.__qualname__)
-            failure = kind, f"Rank 0 cannot {what}: {error}", getattr(error, "errno", None)
-    result, failure = broadcast_object(comm, (result, failure), 0, "a checkpoint")
+            failure = kind, f"Rank {root} cannot {what}: {error}", getattr(error, "errno", None)
+    result, failure = broadcast_object(comm, (result, failure), root, "a checkpoint")
     if failure is not None:
         raise _error(*failure) from cause
     return result

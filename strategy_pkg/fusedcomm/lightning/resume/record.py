@@ -34,6 +34,7 @@ class Record:
     point: Point
     # The rest is unknown for a checkpoint from another strategy.
     world_size: int | None = None
+    launch: int = 0  # with a rescue folder: which start of a fit this is from
     owed: tuple[str, ...] = ()  # whose hooks, of the round that ends the stage, have yet to run
     batches_per_epoch: float | None = None
     accumulation: int | None = None  # in force, which a callback may have changed

@@ -28,12 +28,12 @@ _OWN_TENSORS = "own parameters and buffers"
 def add_record(run: Run, checkpoint: Checkpoint, together: bool) -> None:
     """`together` makes it a collective. If that fails, it records what this rank knows."""
     record = run.resuming and run.resuming.record
-    if record is None and (together or run.comm.size == 1):
+    if record is None and (together or run.comm.size == 1) and not run.alone:
         with contextlib.suppress(CommError):
             record = _of_all_ranks(run, checkpoint)
     record = record or _of_this_rank(run, checkpoint)
     if record is not None and record.world_size is not None:
-        record.write(checkpoint)
+        replace(record, launch=run.launch).write(checkpoint)
 
 
 def _of_all_ranks(run: Run, checkpoint: Checkpoint) -> Record | None:
@@ -234,6 +234,9 @@ def _lost_at(run: Run, mark: Mark[Snapshot], traits: set[str]) -> list[str]:
             mark.repeats and snapshot.buffers is None and STATISTICS in traits
         ),
         "Hooks changed the weights after the place from which training goes on.": edited,
+        "The optimizer was sharded and a rank had failed, so its state starts afresh.": (
+            run.alone and options.shard_optimizer and run.comm.size > 1
+        ),
         "The state of the ddp_comm_hook is not in the checkpoint.": (
             options.ddp_comm_state is not None
             and not isinstance(options.ddp_comm_state, torch.distributed.ProcessGroup)

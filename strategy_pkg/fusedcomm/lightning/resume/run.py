@@ -80,7 +80,10 @@ class Run:
         self.accumulation_setting: int = trainer.accumulate_grad_batches
         self.batches_per_epoch: float | None = None
         # Going back over a batch needs copies, which are made only if someone may save then.
-        self.guarded = any(map(_saves_on_exception, [*trainer.callbacks, trainer.datamodule]))
+        savers = map(_saves_on_exception, [*trainer.callbacks, trainer.datamodule])
+        self.guarded = any(savers) or options.rescue is not None
+        self.launch = 0
+        self.alone = False  # whether this rank is saving without the others, which have failed
         self.applied = Applied()
         self.torn = False  # whether an optimizer was interrupted in its update
         self.outputs: dict[str, Any] = {}  # the numbers that the latest training_step returned
@@ -196,14 +199,19 @@ class StepWatch(Kind):
         self._run = run
 
     def run(self, optimizer: Optimizer, update: Update, closure: Closure) -> Any:
-        updating = closure is None
+        updating = False
 
         def watched() -> Any:
             nonlocal updating
-            loss, updating = evaluate(closure), True
+            loss = evaluate(closure)
+            if self._run.options.rescue is not None:
+                self._run.comm.confirm()  # or a failure would spoil every survivor's weights
+            updating = True
             return loss
 
         try:
+            if closure is None:
+                watched()
             return update(closure and watched)
         except BaseException:
             self._run.torn = updating
