@@ -35,7 +35,8 @@ class Stumbles(torch.optim.SGD):
         first.zero_()
         self.midway()
         first.copy_(kept)
-        inspect.unwrap(torch.optim.SGD.step)(self)
+        with torch.no_grad():
+            inspect.unwrap(torch.optim.SGD.step)(self)
         return loss
 
 

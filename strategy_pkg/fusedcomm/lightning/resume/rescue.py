@@ -37,7 +37,7 @@ class Rescue:
         if troubles := [trouble for trouble, _ in found if trouble]:
             raise RuntimeError(troubles[0])
         # The best file on any host, with the first rank that sees it.
-        offers = [(*newest, -rank) for rank, (_, newest) in enumerate(found) if newest]
+        offers = [(best[0], best[1], -rank) for rank, (_, best) in enumerate(found) if best]
         self._newest = max(offers, default=None)
         launch = max(_milliseconds(time.time()), self._newest[0].launch + 1 if self._newest else 0)
         run.launch = broadcast_object(run.comm, launch, 0, "the rescue folder")
