@@ -143,6 +143,7 @@ class Options:
     fuse_optimizer: bool = _option(True, _flag)
     loss_weight_key: str | None = _option(None, _name)
     keep_global_batch: bool = _option(True, _flag)
+    async_checkpoint: bool = _option(False, _flag)
     exact_eval: bool = _option(False, _flag)
     broadcast_buffers: bool = _option(True, _flag)
     forward_sync_buffers: bool | None = _option(None, _flag)

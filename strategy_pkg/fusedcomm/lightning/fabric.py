@@ -24,6 +24,7 @@ from fusedcomm.training.replica import sparse_parameters
 from fusedcomm.training.sharding import ShardedStep
 
 _NEED_LOOPS = (
+    "async_checkpoint",
     "exact_eval",
     "rescue",
     "timeline",

@@ -27,6 +27,7 @@ from fusedcomm.lightning.resume import files
 from fusedcomm.lightning.resume.recording import add_record
 from fusedcomm.lightning.resume.rescue import Rescue
 from fusedcomm.lightning.resume.run import Run, StepWatch
+from fusedcomm.lightning.resume.writer import Writer
 from fusedcomm.lightning.start import join_world
 from fusedcomm.lightning.steps import Steps
 from fusedcomm.lightning.timing import Timing
@@ -53,6 +54,7 @@ class Strategy(Launching, DDPStrategy):
         fuse_optimizer: bool | None = None,
         loss_weight_key: str | None = None,
         keep_global_batch: bool | None = None,
+        async_checkpoint: bool | None = None,
         exact_eval: bool | None = None,
         broadcast_buffers: bool | None = None,
         forward_sync_buffers: bool | None = None,
@@ -80,6 +82,7 @@ class Strategy(Launching, DDPStrategy):
         self.options, base = sort_arguments(given | ddp_arguments)
         super().__init__(**base)
         self.metric_sync = MetricSync()
+        self.writer = Writer(self.options.timeout.total_seconds())
         # These four exist during fit. The run outlasts it, for a checkpoint saved afterwards.
         self.parallel: DataParallel | None = None
         self.steps: Steps | None = None
@@ -213,18 +216,32 @@ class Strategy(Launching, DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        def write() -> None:
-            confirm_results()
-            files.write(self.checkpoint_io, checkpoint, filepath, storage_options)
+        def write(contents: dict[str, Any]) -> None:
+            files.write(self.checkpoint_io, contents, filepath, storage_options)
 
-        if str(filepath) == self._common_path:
+        def save() -> None:
+            confirm_results()
+            if together and self.writer.in_background:
+                self.writer.start(write, checkpoint, filepath, self.root_device.type == "cuda")
+            else:
+                self.writer.wait()
+                write(checkpoint)
+
+        if together := str(filepath) == self._common_path:
             self.add_record(checkpoint, together=True)
-            files.on_one_rank(self.comm, write, f"save the checkpoint {filepath}")
+            if self.writer.in_background:
+                self.writer.confirm(self.comm)
+            files.on_one_rank(self.comm, save, f"save the checkpoint {filepath}")
         elif self.is_global_zero:
-            write()
+            save()
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self.writer.once_durable("remove", filepath, partial(super().remove_checkpoint, filepath))
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        self.writer.wait()
         read = partial(super().load_checkpoint, checkpoint_path, weights_only)
         if str(checkpoint_path) == self._common_path:
             return files.load(self.comm, self.checkpoint_io, read, checkpoint_path, self._reader)

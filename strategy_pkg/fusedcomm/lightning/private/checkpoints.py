@@ -9,6 +9,7 @@ import fsspec
 from typing_extensions import override
 
 from fusedcomm.lightning.private import progress
+from fusedcomm.lightning.private.background import saving_in_background
 from fusedcomm.lightning.private.names import Base
 from fusedcomm.lightning.private.rescuing import rescuing
 from fusedcomm.lightning.resume import own_state, undo
@@ -29,7 +30,7 @@ class Saving(Base):
     def _run_stage(self) -> Any:
         self.fit_loop.is_the_fit = self.state.fn == "fit"  # the Tuner runs that loop too
         rescue = self.strategy.rescue
-        with rescuing(self, rescue) if rescue else nullcontext():
+        with rescuing(self, rescue) if rescue else nullcontext(), saving_in_background(self):
             return super()._run_stage()
 
 
@@ -44,6 +45,7 @@ class Checkpoints(Base):
 
     @override
     def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        self.trainer.strategy.writer.wait()
         rescues = state_fn == "fit" and self.trainer.strategy.options.rescue is not None
         self.wants_last = rescues and ckpt_path == "last"
         # Lightning looks for "last" among paths that have lost their protocol.

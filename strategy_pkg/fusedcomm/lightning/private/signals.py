@@ -11,6 +11,7 @@ from fusedcomm.comm.gather import as_tensor
 from fusedcomm.lightning.private.names import Base
 
 _TERMINATE, _REQUEUE, _INTERRUPT, _VALIDATE = 1, 2, 4, 8
+_WRITE_FAILED = 128
 
 
 class Signals(Base):
@@ -63,17 +64,23 @@ class Signals(Base):
         """A collective. Lightning raises for SIGTERM afterwards. Returns if rank 0 `validates`."""
         strategy = self.trainer.strategy
         comm, reducer = strategy.comm, strategy.parallel.reducer
+        if strategy.writer.failed:
+            self.note(self.noted | _WRITE_FAILED)
         if after_batch and validates is None and comm.spans_hosts and reducer is not None:
             heard = reducer.heard_bits  # which came with the gradients, and so cost no trip
         else:
             bits = bytearray([self.noted | _VALIDATE * bool(validates and comm.rank == 0)])
             comm.allreduce([as_tensor(bits)], "bor", "the end of a batch")
             heard = bits[0]
+        if heard & _WRITE_FAILED:
+            self.note(self.noted & ~_WRITE_FAILED)
+            strategy.writer.confirm(comm)
         if heard & _REQUEUE:
             self.note(self.noted & ~_REQUEUE)
             if reducer is not None:
                 reducer.heard_bits = 0
-            super()._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+            with strategy.writer.mode(in_background=False):  # the requeue ends this process
+                super()._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
         self.received_sigterm |= bool(heard & _TERMINATE)
         if heard & _INTERRUPT:
             self.interrupted = True
