@@ -116,7 +116,7 @@ def test_the_trainer_copies_and_pickles_in_the_middle_of_a_run(rank, trainer, fo
 
     made = trainer(callbacks=[Copies(), pl.callbacks.TQDMProgressBar()])
     made.validate(Logs(), loader(4))
-    made.fit(Logs(), loader(), loader(4))
+    made.fit(Logs(), DataLoader(samples(8), 2, num_workers=1), loader(4))
 
 
 @on_ranks()
