@@ -12,7 +12,7 @@ CPP := $(shell find csrc $(wildcard tests benchmarks) -name '*.h' -o -name '*.cp
 CMAKE_FILES := CMakeLists.txt csrc/cuda/CMakeLists.txt csrc/cuda/optional.cmake
 WERROR ?= OFF
 
-.PHONY: train test test-torch soak stress bench install lint format clean
+.PHONY: train test test-torch soak chaos stress bench install lint format clean
 
 train: install
 	$(BIN)/python train.py +strategy=fusedcomm trainer.devices=8 $(ARGS)
@@ -29,6 +29,9 @@ test-torch:
 
 soak: install
 	$(BIN)/python -m pytest tests/soak.py -s $(ARGS)
+
+chaos: install
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 stress: stress-thread stress-address stress-undefined
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 LINK = "link0"
-_ADDRESSES = ["192.0.2.1", "192.0.2.2"]
+ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 _PRIVATE = ["--net", "--mount", "--pid", "--fork", "--mount-proc"]
 # A host lasts until its input closes. Then the kernel ends every process in it.
 _BOOT = "mount -t tmpfs -o size=64m tmpfs /dev/shm && ip link set lo up && echo up && exec cat"
@@ -36,11 +36,10 @@ def torchrun(
     environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
     with ExitStack() as running:
         launchers = []
-        for number, host in enumerate(_make_hosts(running, rate)):
-            command = [*_enter(host), "--mount", f"--pid=/proc/{host}/ns/pid_for_children"]
-            command += [f"--wd={os.getcwd()}", sys.executable, "-m", "torch.distributed.run"]
+        for number, host in enumerate(make_hosts(running, rate)):
+            command = [*python_on(host), "-m", "torch.distributed.run"]
             command += ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={ranks[number]}"]
-            command += [f"--master-addr={_ADDRESSES[0]}", *arguments]
+            command += [f"--master-addr={ADDRESSES[0]}", *arguments]
             launchers.append(subprocess.Popen(command, env=environment))
         end = time.monotonic() + limit
         while None in (codes := [launcher.poll() for launcher in launchers]):
@@ -53,7 +52,12 @@ def torchrun(
         raise RuntimeError(f"The launchers ended with {codes}, where None is still running.")
 
 
-def _make_hosts(running: ExitStack, rate: str | None) -> list[int]:
+def python_on(host: int) -> list[str]:
+    inside = ["--mount", f"--pid=/proc/{host}/ns/pid_for_children", f"--wd={os.getcwd()}"]
+    return [*_enter(host), *inside, sys.executable]
+
+
+def make_hosts(running: ExitStack, rate: str | None = None) -> list[int]:
     def boot(*command: str) -> int:
         pipes = subprocess.PIPE
         host = subprocess.Popen([*command, *_PRIVATE, "sh", "-c", _BOOT], stdin=pipes, stdout=pipes)
@@ -71,7 +75,7 @@ def _make_hosts(running: ExitStack, rate: str | None) -> list[int]:
         run(first, f"ip link add {LINK} type veth peer name {LINK} netns {second}")
     except (OSError, subprocess.CalledProcessError) as error:
         raise NotPermitted(f"Hosts cannot be made from namespaces here: {error}") from None
-    for host, address in zip((first, second), _ADDRESSES, strict=True):
+    for host, address in zip((first, second), ADDRESSES, strict=True):
         run(host, f"ip address add {address}/24 dev {LINK}")
         run(host, f"ip link set {LINK} up")
         if rate:

@@ -57,7 +57,7 @@ class Rescue:
             if not launch:
                 filesystem, inner = fsspec.core.url_to_fs(str(last))
                 launch = _milliseconds(filesystem.modified(inner).timestamp())
-            return Age(launch, True, int(checkpoint["global_step"])) >= age
+            return bool(Age(launch, True, checkpoint["global_step"]) >= age)
 
         what = f"compare the checkpoint {last} with {path}"
         if last is not None and files.on_one_rank(self._run.comm, is_newer, what):

@@ -1,0 +1,113 @@
+"""make chaos: the example under torchrun on two hosts, whose ranks and hosts are killed."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.kills import RANKS
+from benchmarks.namespaces import ADDRESSES, LINK, make_hosts, python_on
+
+Event = dict[str, Any]
+
+_PORT = 29400
+_STALL_SECONDS = 240
+# The rendezvous outlives any launcher, as it would on a cluster's head node.
+_STORE = f"""import signal, torch.distributed as dist
+store = dist.TCPStore("{ADDRESSES[0]}", {_PORT}, is_master=True, wait_for_workers=False)
+signal.pause()"""
+_RENDEZVOUS = "is_host=false,last_call_timeout=3,keep_alive_interval=2,keep_alive_max_attempt=3"
+
+
+def train(folder: Path, kills: int, seed: int, overrides: Sequence[str]) -> list[Event]:
+    folder.mkdir()
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
+    callback = f"{{_target_:benchmarks.kills.Kills,folder:'{folder}',count:{kills},seed:{seed}}}"
+    with ExitStack() as running:
+        hosts, log = make_hosts(running), running.enter_context((folder / "log").open("w"))
+
+        def start(number: int, *arguments: str) -> "subprocess.Popen[bytes]":
+            command = [*python_on(hosts[number]), *arguments]
+            return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+        def launch(number: int) -> "subprocess.Popen[bytes]":
+            own = folder / f"host-{number}"  # the hosts share no files of training
+            torchrun = f"""-m torch.distributed.run --nnodes=1:2 --nproc-per-node={RANKS[number]}
+                --max-restarts=1000 --rdzv-backend=c10d --rdzv-endpoint={ADDRESSES[0]}:{_PORT}
+                --rdzv-conf={_RENDEZVOUS} --local-addr={ADDRESSES[number]} train.py
+                +strategy=fusedcomm ckpt_path=last trainer.max_epochs=6"""
+            places = f"strategy.rescue='{own}'", f"hydra.run.dir='{own}'"
+            return start(
+                number, *torchrun.split(), *places, f"trainer.callbacks=[{callback}]", *overrides
+            )
+
+        start(0, "-c", _STORE)
+        launchers = [launch(number) for number in range(len(hosts))]
+        events: list[Event] = []
+        began = time.time()
+        while not (folder / "weights.pt").exists() or launchers[0].poll() is None:
+            time.sleep(0.2)
+            events = _events(folder)
+            latest = events[-1] if events else {"time": began, "ranks": sum(RANKS)}
+            if time.time() - latest["time"] > _STALL_SECONDS:
+                sys.exit(f"{(folder / 'log').read_text()[-6000:]}\nTraining has stalled.")
+            for number, launcher in enumerate(launchers):
+                if launcher.poll() and latest["ranks"] < sum(RANKS):  # the rest has gone on
+                    launchers[number] = launch(number)
+        return events
+
+
+def _events(folder: Path) -> list[Event]:
+    lines = (folder / "events").read_text().split("\n") if (folder / "events").exists() else []
+    return [json.loads(line) for line in lines[:-1]]
+
+
+def recoveries(events: list[Event]) -> list[tuple[Event, Event, int, float]]:
+    """For each kill: the launch after it, the steps begun again, and the time to a finished one."""
+    found = []
+    for at, kill in enumerate(events):
+        if kill["kind"] == "kill":
+            start = next(i for i in range(at, len(events)) if events[i]["kind"] == "launch")
+            begun = max(each["step"] for each in events[:start] if each["kind"] == "begun") + 1
+            step = next(each for each in events[start:] if each["kind"] == "finished")
+            launch = events[start]
+            found.append((kill, launch, begun - launch["step"], step["time"] - kill["time"]))
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("overrides", nargs="*", help="for train.py")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        whole, killed = Path(name, "whole"), Path(name, "killed")
+        train(whole, 0, given.seed, given.overrides)
+        found = recoveries(train(killed, given.kills, given.seed, given.overrides))
+        want, got = (torch.load(folder / "weights.pt") for folder in (whole, killed))
+    for kill, launch, repeated, seconds in found:
+        print(
+            f"Step {kill['step']}: killed {kill['what']}. Going on with {launch['ranks']} ranks "
+            f"after {seconds:.0f} s; steps repeated: {repeated}"
+        )
+    distance = max(float((got[name] - want[name]).abs().max()) for name in want)
+    most = max((repeated for _, _, repeated, _ in found), default=0)
+    print(
+        f"{len(found)} kills, at most {most} step repeated for each, and the weights end "
+        f"{distance:.1e} from the uninterrupted run's"
+    )
+    sys.exit(most > 1 or not distance < 1e-5)
+
+
+if __name__ == "__main__":
+    main()
