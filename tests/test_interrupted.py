@@ -17,6 +17,7 @@ EXACT = {
     "augmentation in workers": Case(loader="persistent"),
     "data that grows": Case(loader="growing", at=6),
     "the finder": Case(("finder",)),
+    "the finder and SWA": Case(("finder", "swa")),
     "should_stop": Case(("dropout",), way="should_stop"),
     "an interrupt after the step": Case(("average",), way="optimizer_step"),
     "an interrupt in backward": Case(

@@ -113,6 +113,7 @@ class Checkpoints(Base):
         super().restore(*args, **kwargs)
         if earlier[0]:
             self._loaded_checkpoint, self._ckpt_path = earlier
+            self.restore_callbacks()  # SWA does not save what it has loaded but not yet used
 
 
 class _LastWithProtocol:
