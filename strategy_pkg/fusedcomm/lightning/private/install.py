@@ -16,6 +16,7 @@ from fusedcomm.lightning.mixins import extend
 from fusedcomm.lightning.private import names
 from fusedcomm.lightning.private.checkpoints import Checkpoints, Saving
 from fusedcomm.lightning.private.data import EvaluationLoaders
+from fusedcomm.lightning.private.elastic import follow_torchrun, fresh_store, under_torchrun
 from fusedcomm.lightning.private.epoch_loop import EpochLoop
 from fusedcomm.lightning.private.evaluation import EvaluationLoop
 from fusedcomm.lightning.private.fit_loop import FitLoop
@@ -71,8 +72,28 @@ class Launching:
 
     def _configure_launcher(self) -> None:
         names.check_version(type(self))
+        if under_torchrun(self):
+            follow_torchrun(self)
         super()._configure_launcher()  # type: ignore[misc]
         extend(self.launcher, _Launcher)  # type: ignore[attr-defined]
+
+    @property
+    def distributed_sampler_kwargs(self: Any) -> dict[str, Any]:
+        stock: dict[str, Any] = super().distributed_sampler_kwargs  # type: ignore[misc]
+        return stock | {"num_replicas": self.world_size} if under_torchrun(self) else stock
+
+    def setup_environment(self: Any) -> None:
+        if under_torchrun(self) and not dist.is_initialized():
+            device, timeout = self.root_device, self.options.timeout
+            self.accelerator.setup_device(device)
+            names.for_strategy(self, "_init_dist_connection")(
+                self.cluster_environment,
+                self.options.process_group_backend,
+                store=fresh_store(self.global_rank, self.world_size, timeout),
+                timeout=timeout,
+                device_id=None if device.type == "cpu" else device,
+            )
+        super().setup_environment()  # type: ignore[misc]
 
     def attached_trainer(self) -> Any:
         return getattr(self.lightning_module, "_trainer", None)

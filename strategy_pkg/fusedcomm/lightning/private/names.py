@@ -25,6 +25,7 @@ IMPORTED = {
     "_call_callback_hooks": "trainer.call",
     "_call_lightning_module_hook": "trainer.call",
     "_call_strategy_hook": "trainer.call",
+    "_init_dist_connection": "strategies.ddp",
     "_parse_num_batches": "trainer.connectors.data_connector",
     "_set_sampler_epoch": "loops.fit_loop",
     "_update_dataloader": "utilities.data",
@@ -55,7 +56,11 @@ USED_LATER = """_backward_sync_control _computed _consumed _find_last_checkpoint
 
 def lightning(trainer: Any, name: str) -> Any:
     """From whichever of Lightning's two packages the Trainer comes."""
-    return _imported(_package_of(trainer.strategy.__class__), name)
+    return for_strategy(trainer.strategy, name)
+
+
+def for_strategy(strategy: Any, name: str) -> Any:
+    return _imported(_package_of(strategy.__class__), name)
 
 
 def follow(trainer: Any, path: str) -> Any:
