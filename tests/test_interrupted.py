@@ -13,6 +13,7 @@ EXACT = {
     "a sampler that keeps its position": Case(loader="own position"),
     "a NumPy array in a sampler's state": Case(loader="numpy state"),
     "a loader that forgets at its end": Case(loader="own loader"),
+    "the same, cut short": Case(("skips",), "own loader", at=6),
     "several loaders": Case(loader="two", sizes=(2, 3)),
     "augmentation in workers": Case(loader="persistent"),
     "data that grows": Case(loader="growing", at=6),
@@ -79,6 +80,7 @@ def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
     ("case", "part"),
     [
         (Case(loader="augmented", at=1, sizes=(2, 3)), "random streams"),
+        (Case(("step count",), way="on_train_batch_start"), "count twice"),
         (Case(("norm",), at=3, sizes=(1, 3)), "batch statistics"),  # no share of one sample
     ],
 )

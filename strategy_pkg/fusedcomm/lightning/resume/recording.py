@@ -16,7 +16,7 @@ from fusedcomm.lightning.resume import own_state, partial, schedules, undo
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.position import Mark, Point
 from fusedcomm.lightning.resume.record import Record
-from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, Snapshot
+from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, Snapshot, is_users
 from fusedcomm.training.state import broadcast_object, gather_object
 
 Checkpoint = dict[str, Any]
@@ -219,6 +219,13 @@ def _own_optimizer_state(run: Run, checkpoint: Checkpoint) -> dict[own_state.Pat
     return found
 
 
+def _has_started_callbacks(run: Run, point: Point) -> bool:
+    """Whether the next batch has begun, and one of the user's with state may have seen that."""
+    hooks = "on_train_batch_start", "state_dict"
+    begun = point.stage == "ready" and run.loops.counters().batches > point.batches
+    return begun and any(all(is_users(c, hook) for hook in hooks) for c in run.trainer.callbacks)
+
+
 def _lost_at(run: Run, mark: Mark[Snapshot], traits: set[str]) -> list[str]:
     snapshot, options = mark.snapshot, run.options
     manual = not run.module.automatic_optimization
@@ -232,6 +239,9 @@ def _lost_at(run: Run, mark: Mark[Snapshot], traits: set[str]) -> list[str]:
         ),
         "A batch is run again, and its batch statistics count twice.": (
             mark.repeats and snapshot.buffers is None and STATISTICS in traits
+        ),
+        "A callback's on_train_batch_start runs again, so what it counts may count twice.": (
+            snapshot.buffers is None and _has_started_callbacks(run, mark.point)
         ),
         "Hooks changed the weights after the place from which training goes on.": edited,
         "The optimizer was sharded and a rank had failed, so its state starts afresh.": (

@@ -1,6 +1,7 @@
 """Loaders whose batches do not follow from a sampler. They keep their own state, or are reread."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,7 @@ class Stream(Source):
         self._torchdata = comes_from(getattr(type(loader), "__iter__", None), "torchdata")
         self._complete = False  # whether the latest pass that was read from has reached its end
         self._restored = False  # whether it went on from a saved state
+        self._first_restored: int | None = None  # the digest of the batch with which it did
         self._numbers = numbers_of(dataset)
         self._opening: int | None = None  # the digest of the very first batch
         self._had_moved_on = False
@@ -38,6 +40,15 @@ class Stream(Source):
         except StopIteration:
             self._complete, self._restored = not self.held, False
             raise
+        if self._restored:
+            self._first_restored = self._first_restored or digest(batch)
+        elif self._first_restored is not None:
+            again, self._first_restored = digest(batch) == self._first_restored, None
+            if again and self.shape.length and self._batches is not None:
+                # It forgets a loaded state only at its end, and the last pass was cut short.
+                deque(self._batches, maxlen=0)
+                self._batches, self.taken = self._open(), 0
+                return next(self)
         self._complete = self.taken == self.shape.length
         if self.taken == 1 and self._pass is not None:
             self._note_first(self._pass.saved["first"])
