@@ -72,18 +72,11 @@ class Stream(Source):
     def seek(self, entry: Saved, own: bool, live: bool) -> list[str]:
         taken, saved = entry["taken"], entry.get("pass") or {}
         if self._holder is not None and entry.get("state") is not None:
-            self._load(entry["state"])
-            if not live or not (taken or self._torchdata):
-                self._end_saved_pass(entry)
-            if live:
-                randomness.restore(
-                    saved.get("start") or randomness.capture(), self.parts.generators
-                )
-                self._pass, self._restored = self._begin(), taken > 0
-                self._pass.saved |= saved if taken else {}
-                self._pass.count = taken
-                self._go_on(self._pass, taken)
-            return []
+            try:
+                self._seek_by_state(entry, live)
+                return []
+            except StopIteration:  # torchdata has read past the end of a shorter shard
+                self.loader.next_iter_state, own = None, False
         self._opening = entry.get("opening")
         self._had_moved_on = own and not live and entry.get("moved_on", False)
         if not live or not (own or taken):
@@ -103,6 +96,18 @@ class Stream(Source):
             f"The training data cannot be moved to batch {taken}, so it starts from its beginning "
             f"and this epoch repeats samples. {_CURE}"
         ]
+
+    def _seek_by_state(self, entry: Saved, live: bool) -> None:
+        taken, saved = entry["taken"], entry.get("pass") or {}
+        self._load(entry["state"])
+        if not live or not (taken or self._torchdata):
+            self._end_saved_pass(entry)
+        if live:
+            randomness.restore(saved.get("start") or randomness.capture(), self.parts.generators)
+            self._pass, self._restored = self._begin(), taken > 0
+            self._pass.saved |= saved if taken else {}
+            self._pass.count = taken
+            self._go_on(self._pass, taken)
 
     def _open(self) -> Iterator[Any]:
         if self._restored and not self._torchdata and self._batches is not None:
