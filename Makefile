@@ -17,8 +17,9 @@ WERROR ?= OFF
 train: install
 	$(BIN)/python train.py +strategy=fusedcomm trainer.devices=8 $(ARGS)
 
+# Two files at a time, since tests spend much of theirs waiting. A file keeps its pools of ranks.
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # The suite in an environment of its own: make test-torch TORCH=2.11
 test-torch:
