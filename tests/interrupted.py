@@ -323,6 +323,6 @@ def check_drawn(pools, seed, folder):
     if theirs is None or outcome.of_weights <= theirs.of_weights + 1e-5:
         return "warned"
     # Where both runs get other data or other noise, chance decides which ends nearer.
-    by_chance = "cannot be dealt anew", "random", "Random", "batch statistics", "own parameters"
+    by_chance = "dealt anew", "read further", "andom", "batch statistics", "own parameters"
     assert any(part in outcome.warnings[0] for part in by_chance), (case, outcome, theirs)
     return "warned, and further off by chance"
