@@ -31,6 +31,7 @@ _RENDEZVOUS = "is_host=false,last_call_timeout=3,keep_alive_interval=2,keep_aliv
 def train(folder: Path, kills: int, seed: int, overrides: Sequence[str]) -> list[Event]:
     folder.mkdir()
     environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # see docs/long-runs.md
     callback = f"{{_target_:benchmarks.kills.Kills,folder:'{folder}',count:{kills},seed:{seed}}}"
     with ExitStack() as running:
         hosts, log = make_hosts(running), running.enter_context((folder / "log").open("w"))
