@@ -82,6 +82,7 @@ def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
         (Case(loader="augmented", at=1, sizes=(2, 3)), "random streams"),
         (Case(("step count",), way="on_train_batch_start"), "count twice"),
         (Case(loader="stateful stream", at=5, sizes=(1, 3)), "from its beginning"),
+        (Case(("dropout",), way="on_after_backward", at=1, sizes=(2, 3)), "dropout"),
         (Case(("norm",), at=3, sizes=(1, 3)), "batch statistics"),  # no share of one sample
     ],
 )

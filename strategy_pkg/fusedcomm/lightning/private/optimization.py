@@ -17,8 +17,10 @@ class Optimization(Base):
     def run(self, *args: Any) -> Any:
         run = self.trainer.strategy.run
         look = run.watch_batch(self.trainer.fit_loop.epoch_loop.batch_idx)
-        output = self.output_of(super().run(*args))
-        look()
+        try:
+            output = self.output_of(super().run(*args))
+        finally:
+            look()
         # For an on_train_batch_end that only a resumed run gets to call.
         numbers = ((k, v) for k, v in output.items() if plain.is_scalar(v) or _is_number(v))
         run.outputs = {k: v.detach() if isinstance(v, Tensor) else v for k, v in numbers}

@@ -16,7 +16,7 @@ from fusedcomm.lightning.resume import own_state, partial, schedules, undo
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.position import Mark, Point
 from fusedcomm.lightning.resume.record import Record
-from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, Snapshot, is_users
+from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, Snapshot, has_dropout, is_users
 from fusedcomm.training.state import broadcast_object, gather_object
 
 Checkpoint = dict[str, Any]
@@ -90,7 +90,7 @@ def _record(
         earlier = undo.changed_numbers(undo.attributes_of(run.module), snapshot.attributes)
         attributes = undo.merge_attributes(attributes, earlier)
     own = {
-        RANDOM: RANDOM in traits,
+        RANDOM: RANDOM in traits or has_dropout(run.module),
         _OWN_TENSORS: _keeps_own_tensors(run),
         "optimizer states under Adasum": options.op == "adasum",
     }

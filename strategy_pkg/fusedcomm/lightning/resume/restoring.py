@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-from torch import nn
-
 from fusedcomm.lightning.resume import metric_states, own_state, partial, randomness, schedules
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.indexed import Indexed
 from fusedcomm.lightning.resume.passes import Counting, Saved, is_stateful
 from fusedcomm.lightning.resume.plan import Plan
 from fusedcomm.lightning.resume.record import Record
-from fusedcomm.lightning.resume.run import Resuming, Run, has_synced_statistics
+from fusedcomm.lightning.resume.run import Resuming, Run, has_dropout, has_synced_statistics
 
 
 def restore_shapes(run: Run, record: Record) -> None:
@@ -82,11 +80,8 @@ def restore_state(run: Run, record: Record, plan: Plan) -> list[str]:
     if plan.deal and plan.deal.most_turns() > 1 and has_synced_statistics(run.module):
         inexact.append("SyncBatchNorm sees each turn at a share, and not the whole batch.")
     if not own:
-        draws = any(isinstance(m, nn.Dropout) and m.p and m.training for m in run.module.modules())
-        told = bool(plan.inexact)
-        return inexact + ["The checkpoint holds no random streams for dropout."] * (
-            draws and not told
-        )
+        untold = has_dropout(run.module) and not plan.inexact
+        return inexact + ["The checkpoint holds no random streams for dropout."] * untold
     if record.gradients or not run.module.automatic_optimization:
         # Or rank 0's buffers would take the place of this rank's, which they would not have.
         run.trainer.strategy.parallel.before_forward(reduces=False)

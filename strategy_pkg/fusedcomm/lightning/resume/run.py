@@ -227,6 +227,10 @@ def is_users(owner: Any, hook: str) -> bool:
     return callable(function) and not comes_from(function, *LIGHTNING)
 
 
+def has_dropout(module: nn.Module) -> bool:
+    return any(isinstance(m, nn.Dropout) and m.p and m.training for m in module.modules())
+
+
 def has_own_statistics(module: nn.Module) -> bool:
     layers = (each for each in module.modules() if not isinstance(each, SyncBatchNorm))
     return any(isinstance(layer, BatchNorm) and layer.training for layer in layers)
