@@ -5,6 +5,6 @@ import pytest
 from tests.differential import compare
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 73])  # the last validates averaged batch statistics
 def test_a_drawn_program_does_what_it_does_under_ddp(pools, tmp_path, seed):
     assert compare(pools, seed, tmp_path) is None

@@ -168,12 +168,6 @@ class Strategy(Launching, DDPStrategy):
         return output
 
     @override
-    def on_validation_start(self) -> None:
-        super().on_validation_start()
-        if self.parallel is not None:
-            self.parallel.before_forward(reduces=False)
-
-    @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if isinstance(tensor, Tensor) and group is None and dist.is_initialized():
             reduced = self.metric_sync.reduce(self.comm, tensor, reduce_op)

@@ -14,15 +14,18 @@ class EvaluationLoop(Base):
     """With exact_eval, metrics are reduced only once every rank has run all of its batches."""
 
     @override
+    def on_run_start(self) -> None:
+        self.loaders_seen: set[int | None] = set()
+        super().on_run_start()
+        # After the hooks, as under DDP, since they may swap in averaged buffers.
+        if (parallel := self.trainer.strategy.parallel) is not None:
+            parallel.before_forward(reduces=False)
+
+    @override
     def run(self) -> Any:
         outputs = super().run()
         self.trainer.strategy.comm.barrier("the end of evaluation")  # as at the end of training
         return outputs
-
-    @override
-    def on_run_start(self) -> None:
-        self.loaders_seen: set[int | None] = set()
-        super().on_run_start()
 
     @override
     def _evaluation_step(self, batch: Any, batch_idx: int, loader: int, *args: Any) -> None:
