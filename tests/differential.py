@@ -347,7 +347,8 @@ def compare(pools, seed, folder):
             pool.close()
             assert strategy == "ddp", f"{program}\n{failures[0].trace}"
             return failures[0].message
-    tolerance = 2e-2 if program.options.get("precision") == "bf16-mixed" else 2e-5
+    rounding = 1e-4 if "norm" in program.traits else 2e-5  # which magnifies the fused step's
+    tolerance = 2e-2 if program.options.get("precision") == "bf16-mixed" else rounding
     for (theirs, their_notes), (ours, our_notes) in zip(*results, strict=True):
         for step, (our, their) in enumerate(zip_longest(our_notes, their_notes)):
             assert our == their, f"{our} against {their} after {our_notes[step - 1]}\n{program}"

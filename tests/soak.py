@@ -85,7 +85,7 @@ def test_a_tensor_of_more_than_two_to_the_31_elements(hosts):
         assert pool.run(huge_tensor) == [((2, 2, 11), 1, 0)] * 2
 
 
-@pytest.mark.parametrize("seed", range(8, 340))
+@pytest.mark.parametrize("seed", range(8, 366))
 def test_many_drawn_programs_do_what_they_do_under_ddp(pools, tmp_path, seed):
     if refusal := compare(pools, seed, tmp_path):
         pytest.skip(f"it does not run under ddp: {refusal[:150]}")
