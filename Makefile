@@ -19,7 +19,7 @@ train: install
 
 # Two files at a time, since tests spend much of theirs waiting. A file keeps its pools of ranks.
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The suite in an environment of its own: make test-torch TORCH=2.11
 test-torch:

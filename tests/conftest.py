@@ -33,6 +33,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start whole programs go first, so that both workers end together."""
+    slow = ("test_hydra", "test_hosts", "test_ways_in", "test_init", "test_elastic", "test_rescue")
+    items.sort(key=lambda item: item.path.stem not in slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each rank's collections would copy the parent's pages
 
