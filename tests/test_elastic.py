@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import fusedcomm
 from fusedcomm.lightning.private.elastic import follow_torchrun
 from tests.jobs import Jobs, train
 from tests.models import Net, assert_replicas_match, launch
@@ -48,6 +49,17 @@ def _fabric(rank):
 
 def test_fabric_follows_torchrun_too():
     assert launch(3, _fabric, env=_unequal_hosts) == [(3, [0, 3]), (3, [1, 4]), (3, [2, 5])]
+
+
+def _init_twice(rank):
+    for _ in range(2):
+        fusedcomm.shutdown()
+        fusedcomm.init(timeout=5)
+    return fusedcomm.allgather_object(rank)
+
+
+def test_init_joins_hosts_that_have_counted_other_restarts():
+    assert launch(3, _init_twice, env=_unequal_hosts) == [[0, 1, 2]] * 3
 
 
 @pytest.mark.parametrize(

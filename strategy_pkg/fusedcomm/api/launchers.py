@@ -1,6 +1,7 @@
 """Starts torch.distributed's default group from what the launcher put in the environment."""
 
 import os
+import secrets
 import stat
 import tempfile
 from datetime import timedelta
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
+
+from fusedcomm.comm.store_exchange import StoreExchange
 
 
 class _Launcher(NamedTuple):
@@ -38,11 +41,19 @@ def start_default_group(timeout: timedelta) -> None:
         raise RuntimeError(f"{launcher.rank}={rank} does not fit {launcher.size}={size}.")
     store: dist.Store = dist.HashStore()
     if launcher is not None and size > 1:
-        store = _meeting_place(launcher, rank, size, timeout)
-        # The store outlives a group, whose keys must not mislead the next one.
-        attempt = f"fusedcomm/attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        store = dist.PrefixStore(f"{attempt}/{(store.add(attempt, 1) - 1) // size}", store)
+        store = fresh_store(_meeting_place(launcher, rank, size, timeout), rank, size, timeout)
     dist.init_process_group("fusedcomm", timeout=timeout, store=store, rank=rank, world_size=size)
+
+
+def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """A collective. A launcher's store outlives a group, whose keys must not mislead the next one.
+
+    torchrun's count of restarts cannot tell attempts apart: each host keeps its own.
+    """
+    exchange = StoreExchange(
+        dist.PrefixStore("attempts", store), rank, range(size), timeout.total_seconds()
+    )
+    return dist.PrefixStore(exchange(secrets.token_hex(8))[0], store)
 
 
 def _find_launcher() -> _Launcher | None:

@@ -1,7 +1,6 @@
 """Under torchrun the launcher decides how many ranks there are, anew at every restart."""
 
 import os
-import secrets
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 from typing_extensions import override
 
-from fusedcomm.comm.store_exchange import StoreExchange
+from fusedcomm.api.launchers import fresh_store
 from fusedcomm.lightning.mixins import extend
 from fusedcomm.lightning.private.names import Base
 
@@ -27,16 +26,10 @@ def follow_torchrun(strategy: Any) -> None:
     extend(strategy.cluster_environment, _AnyWorldSize)
 
 
-def fresh_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """A collective. torchrun's store outlives a restart, and gloo would call the dead ranks.
-
-    The count of restarts cannot tell attempts apart: each host keeps its own.
-    """
+def torchruns_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """A collective. It holds nothing of earlier attempts, or gloo would call the dead ranks."""
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-    exchange = StoreExchange(
-        dist.PrefixStore("attempts", store), rank, range(size), timeout.total_seconds()
-    )
-    return dist.PrefixStore(exchange(secrets.token_hex(8))[0], store)
+    return fresh_store(store, rank, size, timeout)
 
 
 def _devices_for(ranks: int, strategy: Any) -> list[torch.device]:

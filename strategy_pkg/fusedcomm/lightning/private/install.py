@@ -16,7 +16,7 @@ from fusedcomm.lightning.mixins import extend
 from fusedcomm.lightning.private import names
 from fusedcomm.lightning.private.checkpoints import Checkpoints, Saving
 from fusedcomm.lightning.private.data import EvaluationLoaders
-from fusedcomm.lightning.private.elastic import follow_torchrun, fresh_store, under_torchrun
+from fusedcomm.lightning.private.elastic import follow_torchrun, torchruns_store, under_torchrun
 from fusedcomm.lightning.private.epoch_loop import EpochLoop
 from fusedcomm.lightning.private.evaluation import EvaluationLoop
 from fusedcomm.lightning.private.fit_loop import FitLoop
@@ -89,7 +89,7 @@ class Launching:
             names.for_strategy(self, "_init_dist_connection")(
                 self.cluster_environment,
                 self.options.process_group_backend,
-                store=fresh_store(self.global_rank, self.world_size, timeout),
+                store=torchruns_store(self.global_rank, self.world_size, timeout),
                 timeout=timeout,
                 device_id=None if device.type == "cpu" else device,
             )
