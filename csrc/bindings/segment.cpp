@@ -1,9 +1,10 @@
 #include "shm/segment.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
+#include <cstdint>
 
 #include "bindings/bindings.h"
 
@@ -12,19 +13,18 @@ namespace nb = nanobind;
 namespace fusedcomm {
 namespace {
 
-// The buffer is this rank's part. A tensor made from it keeps the whole mapping alive.
-int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
-  const Segment& segment = *nb::inst_ptr<Segment>(self);
-  return PyBuffer_FillInfo(buffer, self, segment.part(segment.rank()),
-                           static_cast<Py_ssize_t>(segment.part_bytes()), 0, flags);
+// A tensor made from this view keeps the whole mapping alive. Segment has no buffer protocol of its
+// own, since the stable ABI of Python 3.10 has none.
+auto own_part(nb::pointer_and_handle<Segment> segment) {
+  return nb::ndarray<nb::memview, std::uint8_t>(segment.p->part(segment.p->rank()),
+                                                {segment.p->part_bytes()}, segment.h);
 }
 
 }  // namespace
 
 void bind_segment(nb::module_& module) {
-  const std::array<PyType_Slot, 2> slots{
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
-  nb::class_<Segment>(module, "Segment", nb::type_slots(slots.data()))
+  nb::class_<Segment>(module, "Segment")
+      .def("own_part", own_part)
       .def_static("create", Segment::create)
       .def_static("within_process", Segment::within_process)
       .def(nb::new_([](int descriptor, int rank, int ranks, std::size_t part_bytes) {

@@ -82,7 +82,7 @@ class HostTransport(Transport):
             return torch.empty(numel, dtype=dtype, device=device)
         segment = share_segment(exchange, *self._group, numel * dtype.itemsize, lambda made: made)
         self.endpoint.add_region(segment)
-        return torch.frombuffer(segment, dtype=dtype, count=numel)
+        return torch.frombuffer(segment.own_part(), dtype=dtype, count=numel)
 
     def counterparts(self, tensor: Tensor) -> list[int] | None:
         return self.endpoint.counterparts(tensor)
