@@ -46,20 +46,27 @@ __device__ void convert_tile(To* target, const From* source, int count, Converte
   constexpr int kWidth = kLanes<To, From>;
   const int thread = static_cast<int>(threadIdx.x);
   const int whole = aligned(target) && aligned(source) ? count / kWidth * kWidth : 0;
-  Vector<From, kWidth> loaded[kUnroll] = {};
+  // Bytes travel four to a register, or they would spill on sm_120.
+  using Word = std::conditional_t<std::is_integral_v<From>, std::uint32_t, From>;
+  constexpr int kWords = kWidth * sizeof(From) / sizeof(Word);
+  Vector<Word, kWords> loaded[kUnroll] = {};
 #pragma unroll
   for (int step = 0; step < kUnroll; ++step) {
     const int at = (step * kThreads + thread) * kWidth;
-    if (at < whole) loaded[step] = load<kWidth>(source + at);
+    if (at < whole) loaded[step] = load<kWords>(reinterpret_cast<const Word*>(source + at));
   }
 #pragma unroll
   for (int step = 0; step < kUnroll; ++step) {
     const int at = (step * kThreads + thread) * kWidth;
     if (at >= whole) break;
-    Vector<To, kWidth> result;
+    if constexpr (std::is_integral_v<To>) {
+      store(reinterpret_cast<Word*>(target + at), loaded[step]);
+    } else {
+      Vector<To, kWidth> result;
 #pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) result.lanes[lane] = map(loaded[step].lanes[lane]);
-    store(target + at, result);
+      for (int lane = 0; lane < kWidth; ++lane) result.lanes[lane] = map(loaded[step].lanes[lane]);
+      store(target + at, result);
+    }
   }
   for (int at = whole + thread; at < count; at += kThreads) target[at] = map(source[at]);
 }
