@@ -1,5 +1,8 @@
 """python train.py +strategy=fusedcomm trainer.devices=8"""
 
+import gc
+import logging
+import warnings
 from typing import Any
 
 import hydra
@@ -8,6 +11,34 @@ from hydra.utils import instantiate
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities import rank_zero_info
 from omegaconf import DictConfig, ListConfig, OmegaConf
+
+# Lightning's advertisements, and its notes on what our own lines say too.
+CHATTER = (
+    "\N{ELECTRIC LIGHT BULB} Tip:",
+    "GPU available:",
+    "TPU available:",
+    "Loading `train_dataloader`",
+    "`Trainer.fit` stopped:",
+    "-" * 20,
+)
+# Lightning's warnings that do not apply to this job.
+NEEDLESS = (
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch
+    "Checkpoint directory .* exists and is not empty",  # runs share it, so that "last" is found
+    "The '.*' does not have many workers",  # the data is tensors in memory
+    "GPU available but not used",  # choose_accelerator says why
+)
+
+
+def quieten_lightning() -> None:
+    for message in NEEDLESS:
+        warnings.filterwarnings("ignore", message)
+    for name in "fabric.utilities.distributed", "pytorch.accelerators.cuda":  # a line for each rank
+        logging.getLogger(f"lightning.{name}").setLevel(logging.WARNING)
+    for package in "fabric", "pytorch":
+        logging.getLogger(f"lightning.{package}.utilities.rank_zero").addFilter(
+            lambda record: not record.getMessage().startswith(CHATTER)
+        )
 
 
 def choose_accelerator(devices: Any) -> str:
@@ -34,4 +65,6 @@ def main(config: DictConfig) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each rank spends a second on collecting what torch has imported
+    quieten_lightning()
     main()

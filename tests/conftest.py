@@ -1,5 +1,6 @@
 """Ranks are forked from this process, so it loads the slow modules once and starts no threads."""
 
+import functools
 import gc
 import os
 
@@ -17,11 +18,17 @@ import tests.startup.sitecustomize  # noqa: F401
 # isort: split
 import lightning.pytorch  # noqa: F401
 import pytest
-import torch._dynamo  # noqa: F401
+import torch._dynamo
+import torch.distributed.algorithms.ddp_comm_hooks  # noqa: F401
 from hypothesis import HealthCheck, settings
+from lightning.fabric.utilities import registry
 
 import fusedcomm.backend.process_group
 from tests.ranks import Pool
+
+# Or each Trainer reads the metadata of every package, which is a sixth of a small fit.
+registry.entry_points = functools.cache(registry.entry_points)
+registry.entry_points(group="lightning.pytorch.callbacks_factory")
 
 settings.register_profile(
     "seeded",

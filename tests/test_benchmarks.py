@@ -3,14 +3,14 @@
 import json
 
 from benchmarks import collectives, steps
-from tests.programs import ROOT, python
+from tests.programs import forked
 
 
 def test_every_contender_is_checked_timed_and_reported(tmp_path):
     choices = ["--ranks", 2, "--sizes", 2**17, "--dtypes", "float32", "--models", "cnn"]
     names = [name for name in collectives.NAMES if name != "fused"]
     choices += ["--collectives", *names, "--turns", 2, "--out", tmp_path]
-    table = python("-m", "benchmarks", *choices, cwd=ROOT)
+    table = forked("-m", "benchmarks", *choices)
     results = json.loads((tmp_path / "results.json").read_text())
     assert [row["name"] for row in results["collectives"]] == names
     assert {"fusedcomm", "gloo", "bare loop"} <= set(results["collectives"][0]["seconds"])

@@ -14,7 +14,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
 from tests.models import launch
-from tests.programs import ROOT, python
+from tests.programs import ROOT, forked, python
 
 APP = ROOT / "tests/apps/hydra_app"
 pytestmark = pytest.mark.timeout(600)
@@ -24,6 +24,12 @@ def strategy_of(folder, *overrides):
     with initialize_config_dir(str(folder), version_base="1.3"):
         config = compose("config", ["+strategy=fusedcomm", *overrides])
     return instantiate({"_target_": "lightning.pytorch.Trainer", **config.trainer}).strategy
+
+
+def lines_of(output):
+    """All but the progress bar, be it tqdm's or Rich's."""
+    bar = r"\s*($|Epoch \d|Sanity Checking|Training:|Validation(:| DataLoader)|\w+_(loss|acc):)"
+    return [line for line in output.replace("\x1b[A", "").splitlines() if not re.match(bar, line)]
 
 
 def test_overrides_reach_the_strategy_in_any_spelling():
@@ -83,9 +89,11 @@ def test_each_job_of_a_sweep_has_its_own_world_and_one_folder(tmp_path):
     }
 
 
-def test_train_py_runs_without_the_strategy(tmp_path):
+def test_train_py_runs_without_the_strategy_and_is_quiet_beside_an_earlier_run(tmp_path):
+    (tmp_path / "outputs/checkpoints").mkdir(parents=True)
+    (tmp_path / "outputs/checkpoints/last.ckpt").touch()
     output = python(ROOT / "train.py", "trainer.max_steps=5", cwd=tmp_path)
-    assert "Training on" in output and "fusedcomm:" not in output
+    assert lines_of(output) == ["Training on cpu: 0 GPUs are visible and 1 needed."]
 
 
 def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
@@ -93,7 +101,7 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
     text, folder = tmp_path / "mon texte.txt", tmp_path / "model"
     text.write_text("one two three four " * 400, encoding="utf-8-sig")
 
-    def save_model(rank):
+    def save_model_and_train(rank):
         import transformers  # here, since it would make every later fork slower
 
         words = Tokenizer(WordLevel({w: n for n, w in enumerate(["one", "two", "three", "four"])}))
@@ -101,12 +109,13 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
         config = transformers.GPT2Config(vocab_size=4, n_embd=16, n_layer=1, n_head=1)
         transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+        job = ROOT / "train.py", "model=gpt2", *overrides
+        forked(*job, ranks=2, cwd=tmp_path, preload=["examples.gpt2"])
 
-    launch(1, save_model)
     overrides = [f"model.name={folder}", f"data.path='{text}'", "data.length=8", "model.lr=0.01"]
     overrides += ["+strategy=fusedcomm", "trainer.devices=2", "hydra.run.dir=run"]
-    python(ROOT / "train.py", "model=gpt2", *overrides, cwd=tmp_path)
-    with open(tmp_path / "run/metrics.csv") as log:
+    launch(1, save_model_and_train)
+    with open(tmp_path / "run/logs/metrics.csv") as log:
         (loss,) = (float(row["val_loss"]) for row in csv.DictReader(log) if row["val_loss"])
     assert loss < math.log(4) / 4  # far better than a guess
 
@@ -114,22 +123,25 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
 def test_the_main_job_learns_on_8_ranks_and_continues_on_3(tmp_path):
     """Every epoch ends with a comparison of the ranks' weights, so success implies they match."""
 
-    def train(name, *overrides):
-        keep_all = ["trainer.callbacks.0.filename='{epoch}'", "+trainer.callbacks.0.save_top_k=-1"]
-        overrides = [f"hydra.run.dir={name}", *overrides, *(keep_all if name == "whole" else [])]
-        output = python(
-            ROOT / "train.py", "+strategy=fusedcomm", *overrides, cwd=tmp_path, limit=500
+    def train(name, ranks, *overrides):
+        job = ROOT / "train.py", "+strategy=fusedcomm", f"trainer.devices={ranks}", *overrides
+        output = forked(
+            *job, f"hydra.run.dir={name}", ranks=ranks, cwd=tmp_path, preload=["examples.digits"]
         )
         return output, float(re.findall(r"Validation accuracy: ([\d.]+)%", output)[-1])
 
-    output, accuracy = train("whole", "trainer.devices=8")
-    assert accuracy >= 97 and output.count("fusedcomm: 8 ranks") == 1
-    with open(tmp_path / "whole/metrics.csv") as log:
+    keep_all = "trainer.callbacks.0.filename='{epoch}'", "+trainer.callbacks.0.save_top_k=-1"
+    output, accuracy = train("whole", 8, *keep_all)
+    assert accuracy >= 97 and "Epoch 19" in output
+    said = ["Training on cpu", "fusedcomm: 8 ranks", "fusedcomm: steps", "Validation accuracy"]
+    lines = lines_of(output)  # no warning, and nothing once for each rank
+    assert len(lines) == len(said) and all(map(str.startswith, lines, said)), output
+    with open(tmp_path / "whole/logs/metrics.csv") as log:
         assert sum(bool(row["val_acc"]) for row in csv.DictReader(log)) == 20
 
     folder = tmp_path / "outputs/checkpoints"
     (folder / "epoch=17.ckpt").rename(folder / "last.ckpt")
-    output, resumed = train("rest", "trainer.devices=3", "ckpt_path=last")
+    output, resumed = train("rest", 3, "ckpt_path=last")
     assert "resuming 8 -> 3 ranks at epoch 18, sample 0; accumulating 3 batches" in output
     want, got = (torch.load(folder / name) for name in ("epoch=19.ckpt", "last.ckpt"))
     assert got["global_step"] == want["global_step"] and resumed == accuracy

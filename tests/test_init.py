@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import fusedcomm as fc
-from tests.programs import ROOT, python
+from tests.programs import ROOT, forked
 from tests.ranks import free_port, run_ranks
 
 BIN = Path(sys.executable).parent
@@ -143,7 +143,7 @@ def test_the_horovod_style_example_learns(launcher, tmp_path):
 
 def test_the_scaling_example_prints_a_table_and_draws_a_plot(tmp_path):
     options = f"--ranks 2 --rates 0.02 --seeds 1 --epochs 1 --plot {tmp_path / 'plot.png'}"
-    table = python(ROOT / "examples/adasum_scaling.py", *options.split())
+    table = forked(ROOT / "examples/adasum_scaling.py", *options.split())
     accuracies = re.findall(r"\| 0.02 \| \w+ \| (\S+) \|", table)
     assert len(accuracies) == 3 and min(map(float, accuracies)) > 60
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

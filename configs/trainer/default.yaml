@@ -9,12 +9,13 @@ precision: 32-true
 accumulate_grad_batches: 1
 gradient_clip_val: null
 log_every_n_steps: 5
+enable_model_summary: false
 default_root_dir: ${hydra:runtime.output_dir}
 logger:
   _target_: lightning.pytorch.loggers.CSVLogger
   save_dir: ${hydra:runtime.output_dir}
   name: ""
-  version: ""
+  version: logs  # the logger wants an empty folder, and Hydra has written to the run's own
 callbacks:
   - _target_: lightning.pytorch.callbacks.ModelCheckpoint
     dirpath: ${checkpoint_dir}

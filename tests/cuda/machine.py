@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 
 import fusedcomm
 from benchmarks.launch import pose_as_another_host
@@ -35,8 +36,10 @@ def build_emulation():
     import nanobind
 
     paths = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
-    subprocess.run(["cmake", "-S", ROOT / "tests/cuda/emulation", "-B", BUILD, *paths], check=True)
-    subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
+    source = ROOT / "tests/cuda/emulation"
+    with FileLock(BUILD / "lock"):  # pytest's workers share the folder
+        subprocess.run(["cmake", "-S", source, "-B", BUILD, *paths], check=True)
+        subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
 
 
 def take_device(card=0, variant="plain", queued=True):

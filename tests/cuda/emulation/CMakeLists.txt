@@ -22,3 +22,6 @@ endfunction()
 add_emulation(plain)
 # A misaligned vector access is a fault on a device, but not on a CPU.
 add_emulation(sanitized -g1 -fsanitize=address,alignment -fno-sanitize-recover=all)
+
+# As one file, it reads the same headers once instead of a dozen times.
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
