@@ -1,8 +1,5 @@
 # fusedcomm._cuda, as a project of its own: optional.cmake builds it, and survives its failure.
 cmake_minimum_required(VERSION 3.18...3.31)
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # the last also as PTX, for later cards
-endif()
 project(fusedcomm_cuda LANGUAGES CXX CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
   message(FATAL_ERROR "Kernel arguments above 4 KiB need CUDA 12.1 or later.")
@@ -15,7 +12,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS NOMINSIZE ${FUSEDCOMM_ABI}
   module.cpp ipc.cpp adasum.cu convert.cu reduce.cu ../kernels/types.cpp)
 target_include_directories(_cuda PRIVATE ..)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
