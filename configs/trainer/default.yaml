@@ -14,8 +14,8 @@ default_root_dir: ${hydra:runtime.output_dir}
 logger:
   _target_: lightning.pytorch.loggers.CSVLogger
   save_dir: ${hydra:runtime.output_dir}
-  name: ""
-  version: logs  # the logger wants an empty folder, and Hydra has written to the run's own
+  name: logs  # the logger wants an empty folder, and Hydra has written to the run's own
+  version: ""
 callbacks:
   - _target_: lightning.pytorch.callbacks.ModelCheckpoint
     dirpath: ${checkpoint_dir}
