@@ -126,8 +126,9 @@ def check_mismatches(rank):
     }
     for message, call in cases.items():
         bystander = fc.allreduce_async(torch.tensor(rank), op=fc.Sum)
-        with pytest.raises(RuntimeError, match=f"'w' differs between ranks: .*{message}"):
+        with pytest.raises(RuntimeError, match=f"'w' differs between ranks: .*{message}") as caught:
             call()
+        assert (caught.value.fault.kind, caught.value.fault.ranks) == ("mismatch", [2])
         assert fc.synchronize(bystander).item() == 3
 
 
@@ -209,11 +210,12 @@ def test_a_rank_that_leaves_fails_the_others_ops(how):
         fc.init()
         dist.barrier()
         if rank == 0:
-            return fc.allreduce(torch.ones(1), name="doomed")
+            with pytest.raises(fc.CommError, match=f"'doomed'.*rank 1 {how}") as caught:
+                fc.allreduce(torch.ones(1), name="doomed")
+            return caught.value.fault.kind, caught.value.fault.ranks
         return os._exit(1) if how == "died" else fc.shutdown()
 
-    (outcome,) = rank_outcomes(2, leave, ranks=[0])
-    assert "'doomed'" in outcome.message and f"rank 1 {how}" in outcome.message
+    assert rank_outcomes(2, leave, ranks=[0]) == [("died" if how == "died" else "left", [1])]
 
 
 def test_shutdown_fails_ops_in_flight_and_ends_its_threads():

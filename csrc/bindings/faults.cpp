@@ -54,12 +54,18 @@ void bind_fault(nb::module_& module) {
           [](nb::handle self) {
             return nb::str("Fault(kind={0.kind!r}, ranks={0.ranks}, call={0.call!r})").format(self);
           })
+      .def("reworded",
+           [](Fault self, std::string message) {
+             self.message = std::move(message);
+             return self;
+           })
       .def_static("aborted", Fault::aborted)
       .def_static("died", Fault::died)
       .def_static("left", Fault::left)
       .def_static("disconnected", Fault::disconnected)
       .def_static("timed_out", Fault::timed_out)
       .def_static("never_joined", Fault::never_joined)
+      .def_static("never_submitted", Fault::never_submitted)
       .def_static("out_of_turn", Fault::out_of_turn)
       .def("encode", [](const Fault& self) { return to_str(self.encode()); })
       .def_static("decode", Fault::decode)

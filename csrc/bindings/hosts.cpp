@@ -47,11 +47,11 @@ void bind_agreement(nb::module_& module) {
 }
 
 Fault explain(const std::string& call, const std::vector<nb::bytes>& claims,
-              const std::vector<int>& job_ranks) {
+              const std::vector<int>& job_ranks, const std::string& cure) {
   std::vector<std::string_view> texts;
   texts.reserve(claims.size());
   for (const nb::bytes& text : claims) texts.emplace_back(text.c_str(), text.size());
-  return compare_claims(call, texts, job_ranks);
+  return compare_claims(call, texts, job_ranks, cure);
 }
 
 void fold(const Kernels& kernels, std::uintptr_t target, const std::vector<std::uintptr_t>& sources,
@@ -71,7 +71,8 @@ void fold(const Kernels& kernels, std::uintptr_t target, const std::vector<std::
 
 void bind_hosts(nb::module_& module) {
   bind_agreement(module);
-  module.def("compare_claims", explain);
+  module.def("compare_claims", explain, nb::arg("call"), nb::arg("claims"), nb::arg("job_ranks"),
+             nb::arg("cure") = kMakeTheSameCall);
   module.def("fold", fold);
 }
 

@@ -107,7 +107,7 @@ std::string write_claims(const Signature& signature, int rank, std::span<const i
 }
 
 Fault compare_claims(const std::string& call, std::span<const std::string_view> claims,
-                     std::span<const int> job_ranks) {
+                     std::span<const int> job_ranks, const std::string& cure) {
   const std::vector<Camp> camps = first_disagreement(claims, job_ranks);
   const auto largest =
       std::ranges::max_element(camps, {}, [](const Camp& camp) { return camp.ranks.size(); });
@@ -118,7 +118,7 @@ Fault compare_claims(const std::string& call, std::span<const std::string_view> 
     if (&camp != &*largest) odd.insert(odd.end(), camp.ranks.begin(), camp.ranks.end());
   }
   if (text.empty()) text = "a dtype or shape differs far down a list of thousands of tensors";
-  return Fault::mismatch(call, odd, text, "Every rank must make the same call.");
+  return Fault::mismatch(call, odd, text, cure);
 }
 
 Fault explain_mismatch(Channel& channel, const Signature& signature) {

@@ -133,6 +133,12 @@ Fault Fault::never_joined(int observer, double seconds, const std::vector<int>& 
               "and address."};
 }
 
+Fault Fault::never_submitted(const std::string& op, double seconds, const std::vector<int>& ranks) {
+  return {Kind::kAbsent, ranks, op,
+          op + " timed out after " + in_seconds(seconds) + ": " + name_ranks(ranks) +
+              " never submitted it."};
+}
+
 Fault Fault::mismatch(const std::string& call, std::vector<int> ranks,
                       const std::string& difference, const std::string& cure) {
   return {Kind::kMismatch, std::move(ranks), call,

@@ -42,6 +42,8 @@ struct Fault {
   static Fault timed_out(const std::string& call, int observer, double seconds,
                          const std::vector<Sighting>& awaited);
   static Fault never_joined(int observer, double seconds, const std::vector<int>& ranks);
+  static Fault never_submitted(const std::string& op, double seconds,
+                               const std::vector<int>& ranks);
   static Fault mismatch(const std::string& call, std::vector<int> ranks,
                         const std::string& difference, const std::string& cure);
   // The ranks put a call in different places in the one order that NCCL has.

@@ -10,6 +10,7 @@ from fusedcomm.api.session import Subset, find_session, session
 from fusedcomm.backend.process_group import ProcessGroup
 from fusedcomm.comm import CommError, name_ranks
 from fusedcomm.comm.gather import allgather_object
+from fusedcomm.comm.mismatch import explain_mismatch
 from fusedcomm.ops.team import Team
 
 
@@ -110,9 +111,7 @@ def team_of(process_set: ProcessSet) -> Team:
 
 
 def _agree(function: str, ranks: list[int]) -> None:
-    holders: dict[str, list[int]] = {}
-    for rank, theirs in enumerate(allgather_object(session().world.comm, ranks, function)):
-        holders.setdefault(str(theirs), []).append(rank)
-    if len(holders) > 1:
-        values = ", ".join(f"{name_ranks(who)} passed {value}" for value, who in holders.items())
-        raise CommError(f"{function} differs between ranks: {values}.")
+    everyone = allgather_object(session().world.comm, ranks, function)
+    if any(theirs != ranks for theirs in everyone):
+        claims = {rank: [f"passed {theirs}"] for rank, theirs in enumerate(everyone)}
+        raise CommError(explain_mismatch(function, claims, "Every rank must pass the same set."))

@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 
-from fusedcomm.comm import CommError, Communicator, streams
+from fusedcomm.comm import CommError, Communicator, Fault, name_ranks, streams
 from fusedcomm.ops.negotiator import JOIN, Negotiator
 from fusedcomm.ops.request import Request
 
@@ -45,7 +45,7 @@ class Engine:
         self._cycler: int | None = None  # the thread that is in a cycle
         self._waiters = 0
         self._last_news = 0.0
-        self._failure: str | None = None
+        self._failure: Fault | None = None
         self._threads = [
             threading.Thread(target=target, name=f"fusedcomm {role}", daemon=True)
             for role, target in (("named ops", self._serve), ("stall watch", self._watch))
@@ -99,7 +99,6 @@ class Engine:
         """Leaves without waiting for peers. Pending requests fail."""
         if os.getpid() != self._pid:
             return
-        reason = f"Rank {self.job_rank} has shut down."
         with self._lock:
             if self._pending:
                 names = self._name_pending()
@@ -109,7 +108,7 @@ class Engine:
             self._turn.notify_all()
             while self._cycler not in (None, threading.get_ident()):
                 self._turn.wait()
-            self._fail(reason)
+            self._fail(Fault.aborted([self.job_rank], f"Rank {self.job_rank} has shut down."))
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(_JOIN_SECONDS)
@@ -138,18 +137,20 @@ class Engine:
                     self.joins += 1
                     self._unnamed = 0  # ranks that joined early have counted fewer
         except BaseException as error:
-            cause = str(error) if isinstance(error, CommError) else repr(error)
-            reason = f"Rank {self.job_rank} could not finish {self._name_pending()}: {cause}"
-            self.channel.abort(reason)
-            self._fail(reason)
+            own = Fault.aborted([self.job_rank], repr(error))
+            cause = error.fault if isinstance(error, CommError) else own
+            stop = f"Rank {self.job_rank} could not finish {self._name_pending()}"
+            fault = cause.reworded(f"{stop}: {cause}")
+            self.channel.abort(fault)
+            self._fail(fault)
             if not isinstance(error, Exception):
                 raise
         finally:
             self._cycler = None
             self._turn.notify_all()
 
-    def _fail(self, reason: str) -> None:
-        self._failure = self._failure or reason
+    def _fail(self, fault: Fault) -> None:
+        self._failure = self._failure or fault
         for request in self._pending.values():
             request.error, request.done = self._failure, True
         self._pending.clear()
@@ -215,7 +216,7 @@ class Engine:
             # News of a cycle that is still waiting for ranks is not in the ledger yet.
             missing = [rank for rank in ledger.missing(request.name) if rank != self.channel.rank]
             if missing := [rank for rank in missing if rank in absent] or missing:
-                lines.append(f"{request.name!r} by {ledger.name_ranks(missing)}")
+                lines.append(f"{request.name!r} by {name_ranks(ledger.in_job(missing))}")
         if not lines:
             return ""
         more = f"; and {len(lines) - 5} more" if len(lines) > 5 else ""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fusedcomm.comm import name_ranks
+from fusedcomm.comm import Fault
+from fusedcomm.comm.mismatch import explain_mismatch
 from fusedcomm.ops.request import Description
 
 # An op's kind, its attributes and its tensors: all on which the ranks must agree.
@@ -16,7 +17,7 @@ class Verdict(NamedTuple):
     name: str
     terms: Terms
     extents: list[Any]  # None for a rank that has joined
-    error: str | None
+    error: Fault | None
 
 
 class Ledger:
@@ -48,8 +49,8 @@ class Ledger:
         """Returns the ranks that had submitted the op."""
         return list(self._entries.pop(name, ()))
 
-    def name_ranks(self, ranks: Sequence[int]) -> str:
-        return name_ranks(sorted(self._job_ranks[rank] for rank in ranks))
+    def in_job(self, ranks: Sequence[int]) -> list[int]:
+        return sorted(self._job_ranks[rank] for rank in ranks)
 
     def _judge(self, name: str, entry: dict[int, Announcement]) -> Verdict:
         terms = next(iter(entry.values()))[1]
@@ -60,20 +61,10 @@ class Ledger:
             agreed = agreed and theirs == terms
         return Verdict(name, terms, extents, None if agreed else self._explain(name, entry))
 
-    def _explain(self, name: str, entry: dict[int, Announcement]) -> str:
-        ranks = sorted(entry)
-        differences = ""
-        for aspect in zip(*(_aspects(entry[rank][1]) for rank in ranks), strict=False):
-            holders: dict[str, list[int]] = {}
-            for rank, value in zip(ranks, aspect, strict=True):
-                holders.setdefault(value, []).append(rank)
-            differences = ", ".join(f"{self.name_ranks(who)} {v}" for v, who in holders.items())
-            if len(holders) > 1:
-                break
-        return (
-            f"The op {name!r} differs between ranks: {differences}. "
-            "Every rank must submit the same op under one name."
-        )
+    def _explain(self, name: str, entry: dict[int, Announcement]) -> Fault:
+        claims = {self._job_ranks[rank]: _aspects(terms) for rank, (_, terms, _) in entry.items()}
+        cure = "Every rank must submit the same op under one name."
+        return explain_mismatch(f"The op {name!r}", claims, cure)
 
 
 def _aspects(terms: Terms) -> Iterator[str]:

@@ -8,7 +8,7 @@ fused transfers in the same order. The channel itself never sees a mismatch, whi
 import pickle
 from collections.abc import Hashable, Mapping, Sequence
 
-from fusedcomm.comm import Communicator, streams
+from fusedcomm.comm import Communicator, Fault, name_ranks, streams
 from fusedcomm.comm.gather import BytesGatherer
 from fusedcomm.ops.ledger import Announcement, Ledger, Verdict
 from fusedcomm.ops.movements import AllGather, AllToAll, Barrier, Broadcast
@@ -54,9 +54,8 @@ class Negotiator:
             absent = ledger.missing(name)
             if self._channel.rank in ledger.drop(name):
                 ended.append(pending[name])
-                pending[name].error = (
-                    f"The op {name!r} timed out after {self._channel.timeout:g} s: "
-                    f"{ledger.name_ranks(absent)} never submitted it."
+                pending[name].error = Fault.never_submitted(
+                    f"The op {name!r}", self._channel.timeout, ledger.in_job(absent)
                 )
         if len(ledger.joined) == self._channel.size:
             ended.append(pending[JOIN])
@@ -72,8 +71,11 @@ class Negotiator:
                 mine = extents[self._channel.rank] is not None
                 stand_in = _KINDS[kind](**attributes).stand_in([] if mine else descriptions)
                 if stand_in is None:
-                    joined = self.ledger.name_ranks(self.ledger.joined)
-                    error = f"The {kind} {name!r} needs every rank, and {joined} called join()."
+                    joined = self.ledger.in_job(self.ledger.joined)
+                    need = f"The {kind} {name!r} needs every rank"
+                    error = Fault.aborted(
+                        joined, f"{need}, and {name_ranks(joined)} called join()."
+                    )
             request = stand_in
             if extents[self._channel.rank] is not None:
                 request = pending[name]

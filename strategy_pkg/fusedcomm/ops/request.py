@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from fusedcomm.comm import Communicator, streams
+from fusedcomm.comm import Communicator, Fault, streams
 from fusedcomm.comm.native import DTYPE_CODES
 
 # A tensor's dtype, shape and kind of device. A size that may differ between ranks is None.
@@ -20,7 +20,7 @@ class Request:
     name = ""
     submitted = 0.0
     done = False
-    error: str | None = None
+    error: Fault | None = None
     reported = False  # as stalled
     # What each rank's `extent` was, or None for a rank that had joined.
     extents: Sequence[Any] = ()
