@@ -278,6 +278,11 @@ def short_cuts_against_the_general_path(rank):
         assert result(dist.reduce_scatter_tensor, (2, 2), mine).equal(want.sum(0))
         assert result(dist.reduce_scatter, (2, 2), list(mine.split(2))).equal(want.sum(0))
         assert result(dist.all_to_all_single, (6, 2), mine).equal(want.reshape(6, 2))
+        rows = [0, 2, 4]  # that each rank gets from every rank
+        uneven = grid.split(rows, dim=1)[rank].reshape(-1, 2)
+        assert result(dist.all_to_all_single, uneven.shape, mine, [rows[rank]] * 3, rows).equal(
+            uneven
+        )
     for root in 0, 1:
         total, part, parts = mine.clone(), torch.zeros(6, 2), list(torch.zeros_like(grid))
         works = [
@@ -295,6 +300,21 @@ def short_cuts_against_the_general_path(rank):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_ranks_agree_whether_or_not_they_take_a_short_cut(pools):
     pools(3).run(short_cuts_against_the_general_path)
+
+
+def gather_in_pairs(rank):
+    parts = [torch.arange(count, dtype=torch.float32) + count for count in (70_001, 200_003)]
+    for outputs in (
+        [torch.zeros_like(part) for part in parts],
+        [part * (r == rank) for r, part in enumerate(parts)],
+    ):
+        mine = outputs[rank] if outputs[rank].any() else parts[rank]  # in place, the second time
+        dist.all_gather(outputs, mine)
+        assert all(map(torch.equal, outputs, parts))
+
+
+def test_two_ranks_gather_long_uneven_parts(pools):
+    pools(2).run(gather_in_pairs)
 
 
 def mixed_placement(rank):

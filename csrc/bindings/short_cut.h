@@ -20,10 +20,30 @@ inline void append(Streams& streams, View view) {
 }
 
 inline bool is_whole(nanobind::handle side) {
-  return !side.is_none() && !nanobind::isinstance<nanobind::list>(side);
+  return !side.is_none() && !nanobind::isinstance<nanobind::list>(side) &&
+         !nanobind::isinstance<nanobind::tuple>(side);
 }
 
-// `side` is None, a tensor, or a list of tensors, each of which becomes a stream.
+// Appends the parts of `tensor` that have these numbers of rows.
+inline bool read_rows(nanobind::handle tensor, nanobind::handle splits, Streams& streams) {
+  const std::optional<View> whole = view_if_addressable(tensor);
+  std::vector<std::int64_t> counts;
+  if (!whole || !whole->contiguous() || whole->shape().empty()) return false;
+  if (!nanobind::try_cast(splits, counts, false)) return false;
+  std::vector<std::int64_t> shape = whole->shape();
+  std::int64_t left = shape[0];
+  std::byte* data = whole->data();
+  for (const std::int64_t count : counts) {
+    if (count < 0 || count > left) return false;
+    shape[0] = count;
+    append(streams, {data, whole->dtype(), shape});
+    data += streams.back().bytes();
+    left -= count;
+  }
+  return left == 0 && !streams.empty();
+}
+
+// `side` is None, a tensor, a list of tensors, or a tensor and its splits. Each part is a stream.
 inline bool read_side(nanobind::handle side, Streams& streams) {
   const auto read = [&](nanobind::handle tensor) {
     std::optional<View> view = view_if_addressable(tensor);
@@ -32,6 +52,7 @@ inline bool read_side(nanobind::handle side, Streams& streams) {
   };
   if (side.is_none()) return true;
   if (is_whole(side)) return read(side);
+  if (nanobind::isinstance<nanobind::tuple>(side)) return read_rows(side[0], side[1], streams);
   for (const nanobind::handle tensor : side) {
     if (!read(tensor)) return false;
   }

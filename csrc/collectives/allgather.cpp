@@ -25,6 +25,10 @@ void allgather(const Channel& channel, Call& call, const Streams& outputs, const
     return;
   }
   const std::size_t total = longest(outputs);
+  // With one peer nothing is written twice by trading, which moves cache lines half as often.
+  if (channel.size() == 2 && total > call.chunk_bytes()) {
+    return alltoall(channel, call, outputs, {input, input});
+  }
   Range chunk{0, 0};
   do {
     chunk = {chunk.end, chunk.end + call.chunk_bytes()};

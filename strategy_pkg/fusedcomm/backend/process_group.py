@@ -201,8 +201,11 @@ class ProcessGroup(PythonProcessGroup):
         even = _is_empty(output_split_sizes) and _is_empty(input_split_sizes)
         if even and is_blocking(opts) and self.comm.try_now("all_to_all", output, input):
             return None
-        args = Arguments(self.comm, "all_to_all")
         flat = output.shape[1:] != input.shape[1:]
+        sides = (output, output_split_sizes), (input, input_split_sizes)
+        if not flat and is_blocking(opts) and self.comm.try_now("all_to_all", *sides):
+            return None
+        args = Arguments(self.comm, "all_to_all")
         received = args.rows(output, output_split_sizes, flat, written=True)
         sent = args.rows(input, input_split_sizes, flat, written=False)
         handle = self.comm.alltoall(received, sent, "", is_blocking(opts))

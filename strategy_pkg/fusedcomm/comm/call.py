@@ -17,7 +17,8 @@ Kind = Literal[
 ]
 Op = Literal["sum", "average", "product", "min", "max", "band", "bor", "bxor", "adasum"]
 Tensors = Sequence[Tensor]
-Side = Tensor | list[Tensor] | None  # a call's outputs or inputs, as torch.distributed passes them
+# A call's outputs or inputs, as torch.distributed passes them. A pair is a tensor and its splits.
+Side = Tensor | list[Tensor] | tuple[Tensor, Sequence[int] | None] | None
 MESSAGES = ("send", "recv")
 
 
