@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-RANKS = 2, 1  # on each host
+RANKS = 2, 2  # on each host
 _PLACES = "before a batch", "before backward", "before the update", "after a batch", "in validation"
 _LAST_STEP = 100
 

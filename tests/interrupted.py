@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fusedcomm import FusedCommStrategy
-from tests.loaders import COUNT, LOADERS, KeepsPosition
+from tests.loaders import COUNT, LOADERS, STREAMS, KeepsPosition
 from tests.models import Net, samples, weights
 
 PARTS = [
@@ -25,6 +25,9 @@ PARTS = [
     *("late scale", "swa", "average", "module average", "manual", "metric", "plateau", "finder"),
     *("accumulation", "frequent validation", "step count", "own generator"),
 ]
+# The parts and loaders that draw at random, or depend on what else is in a rank's batch.
+NOISY = "dropout", "own generator", "norm", "own buffers", "own parameter"
+NOISY += "augmented", "workers", "persistent"
 # Where the first run ends. Each is a hook, and whether the program saves there or is interrupted.
 SAVES = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_batch_start"]
 INTERRUPTS = ["on_after_backward", "optimizer_step", "on_validation_batch_end"]
@@ -41,6 +44,7 @@ class Case:
     sizes: tuple = (2, 2)
     options: dict = field(default_factory=dict)
     strategy: dict = field(default_factory=dict)
+    gap: int = 4  # the batches from one stop to the next, with more than two sizes
 
 
 def draw(seed):
@@ -50,7 +54,7 @@ def draw(seed):
     if "manual" in parts:
         parts -= {"swa", "plateau", "finder", "accumulation"}
         way = "on_after_backward" if way == "optimizer_step" else way
-    if loader in ("stream", "stateful stream", "reads on"):
+    if loader in STREAMS:
         parts -= {"swa"}
     if loader in ("two", "uneven"):  # whose last batch may be one sample
         parts -= {"norm", "own buffers"}
@@ -58,7 +62,10 @@ def draw(seed):
         parts -= {"finder"}
     before = dice.choice([1, 2, 2, 3])
     sizes = (before, dice.choice([before, before, 1, 2, 3]))
-    return Case(tuple(sorted(parts)), loader, way, dice.randint(1, 7), sizes)
+    sizes += sizes[-1:] * (dice.random() < 0.4)
+    return Case(
+        tuple(sorted(parts)), loader, way, dice.randint(1, 7), sizes, gap=dice.randint(1, 4)
+    )
 
 
 class Data(pl.LightningDataModule):
@@ -110,6 +117,10 @@ class Model(Net):
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
+        if "sum" in self.parts:
+            loss = loss * len(batch[0]) / 4
+        if "contrast" in self.parts:
+            loss = loss + self.a(batch[0]).var(0).mean()
         if "own generator" in self.parts:
             loss = loss * (1 + torch.rand((), generator=self.generator))
         if "metric" in self.parts:
@@ -284,7 +295,7 @@ def resume(pools, case, folder, ddp=(False, False), saved=None):
         return None
     said = []
     for size in case.sizes[1:-1]:
-        case = replace(case, at=case.at + 4)
+        case = replace(case, at=case.at + case.gap)
         said += run(size, "legs", True, True, ddp[1])[0][1]
     last = run(case.sizes[-1], "legs", True, False, ddp[1])
     # Buffers are each rank's own only if it is told to keep them.
@@ -301,16 +312,31 @@ def resume(pools, case, folder, ddp=(False, False), saved=None):
     return Outcome(distances[worst], said + last[0][1], worst, max(trained))
 
 
+def resume_again(pools, case, folder):
+    """How far a second stop, two batches after the first, moves the end of the resumed run."""
+    first, second = (pools(size, backend="fusedcomm", timeout=20) for size in case.sizes)
+    first.run(leg, case, case.sizes[0], folder, False, True, False)
+    later, size = replace(case, at=case.at + 2), case.sizes[1]
+    ends = [
+        second.run(leg, later, size, folder, True, each, False) for each in (False, True, False)
+    ]
+    want, _, got = (ranks[0][0] for ranks in ends)
+    return max(float((got[name] - want[name]).abs().max()) for name in want)
+
+
 def tolerance(case):
     return 0 if len(set(case.sizes)) == 1 else 1e-5
 
 
 def check_drawn(pools, seed, folder):
+    return check(pools, draw(seed), folder)
+
+
+def check(pools, case, folder):
     """It is exact or says so, and is never further off than under ddp. Returns which it was."""
-    case = draw(seed)
     if (outcome := resume(pools, case, folder / "ours")) is None:
         return "never stopped"
-    assert len(outcome.warnings) <= 1, (case, outcome)
+    assert len(outcome.warnings) < len(case.sizes), (case, outcome)
     if outcome.distance <= tolerance(case):
         return "exact"
     assert outcome.warnings, (case, outcome)
@@ -322,7 +348,11 @@ def check_drawn(pools, seed, folder):
         theirs = None
     if theirs is None or outcome.of_weights <= theirs.of_weights + 1e-5:
         return "warned"
-    # Where both runs get other data or other noise, chance decides which ends nearer.
-    by_chance = "dealt anew", "read further", "andom", "batch statistics", "own parameters"
-    assert any(part in outcome.warnings[0] for part in by_chance), (case, outcome, theirs)
-    return "warned, and further off by chance"
+    # Where both runs get other noise, chance decides which ends nearer. So it must go without.
+    quiet = replace(case, parts=tuple(part for part in case.parts if part not in NOISY))
+    quiet = replace(quiet, loader="shuffled") if case.loader in NOISY else quiet
+    if quiet != case:
+        verdict = check(pools, quiet, folder / "quiet")
+        return verdict if "further" in verdict else "warned, and nearer without its noise"
+    assert "dealt anew" in outcome.warnings[0], (case, outcome, theirs)
+    return "warned, and further off on other data"

@@ -13,6 +13,7 @@ from torch.utils.data import (
     Sampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
+    get_worker_info,
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -99,8 +100,9 @@ class Sharded(IterableDataset):
         self.indices = range(rank, COUNT, size)
 
     def __iter__(self):
-        data = samples(COUNT)
-        return (data[index] for index in self.indices)
+        data, worker = samples(COUNT), get_worker_info()
+        mine = self.indices[worker.id :: worker.num_workers] if worker else self.indices
+        return (data[index] for index in mine)
 
 
 class ReadsOn(Sharded):
@@ -150,6 +152,7 @@ def _place(data):
     return data.trainer.global_rank, data.trainer.world_size
 
 
+STREAMS = "stream", "stateful stream", "reads on", "stream in workers"  # which have no length
 LOADERS = {
     "shuffled": lambda data: DataLoader(samples(COUNT), BATCH, shuffle=True),
     "uneven": lambda data: DataLoader(samples(COUNT - 5), BATCH, shuffle=True),
@@ -174,4 +177,7 @@ LOADERS = {
     "stateful stream": lambda data: StatefulDataLoader(Sharded(*_place(data)), BATCH),
     "reads on": lambda data: StatefulDataLoader(ReadsOn(*_place(data)), BATCH),
     "own loader": lambda data: ForgetsAtItsEnd(*_place(data)),
+    "stream in workers": lambda data: StatefulDataLoader(
+        Sharded(*_place(data)), BATCH, num_workers=2
+    ),
 }

@@ -93,5 +93,7 @@ def test_many_drawn_programs_do_what_they_do_under_ddp(pools, tmp_path, seed):
 
 @pytest.mark.parametrize("seed", range(6, 560))
 def test_many_drawn_resumes_are_exact_or_say_so(pools, tmp_path, seed):
-    if (verdict := check_drawn(pools, seed, tmp_path)) not in ("exact", "warned"):
+    verdict = check_drawn(pools, seed, tmp_path)
+    print(verdict)
+    if verdict == "never stopped" or "further" in verdict:
         pytest.skip(verdict)

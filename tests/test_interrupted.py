@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.interrupted import Case, check_drawn, resume, tolerance
+from tests.interrupted import Case, check_drawn, resume, resume_again, tolerance
 from tests.programs import ROOT
 
 EXACT = {
@@ -39,6 +39,10 @@ EXACT = {
     "a stateful loader, asked for its state first": Case(
         loader="stateful", way="on_validation_end", at=3, sizes=(2, 3)
     ),
+    "twice in one pass of torchdata's": Case(loader="stateful stream", at=2, sizes=(2,) * 3, gap=2),
+    "the same, with workers": Case(loader="stream in workers", at=2, sizes=(2,) * 3, gap=2),
+    "a loss that is a sum": Case(("sum",), sizes=(4, 2, 1)),
+    "a loss that compares samples": Case(("contrast",), sizes=(3, 1)),
     "sharded gradients": Case(("accumulation",), sizes=(2, 3), strategy={"shard_gradients": True}),
 }
 
@@ -47,6 +51,27 @@ EXACT = {
 def test_it_goes_on_as_if_never_stopped(pools, tmp_path, case):
     outcome = resume(pools, case, tmp_path)
     assert outcome.distance <= tolerance(case) and outcome.warnings == [], outcome
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(("average", "step count"), "stream", "on_train_epoch_end", 6, (2, 1)),
+        Case(("accumulation",), "own position", "on_train_epoch_end", 4, (3, 1)),
+        Case((), "stream", "on_train_epoch_end", 1, (2, 1), {"limit_train_batches": 4}),
+        Case(("frequent validation",), "stateful stream", "on_train_epoch_end", 3, (4, 2, 1)),
+    ],
+)
+def test_data_that_the_user_shards_keeps_its_global_batch_on_fewer_ranks(pools, tmp_path, case):
+    """These loaders stride through one order, so they even give the same samples."""
+    outcome = resume(pools, case, tmp_path)
+    assert outcome.distance <= 1e-5 and "may hold other samples" in outcome.warnings[0], outcome
+
+
+@pytest.mark.parametrize("loader", ["stream", "stateful stream", "own position", "batch sampler"])
+def test_a_run_that_keeps_its_global_batch_so_resumes_exactly_too(pools, tmp_path, loader):
+    case = Case(("dropout",), loader, "on_train_batch_end", 3, (2, 1))
+    assert resume_again(pools, case, tmp_path) == 0
 
 
 def test_a_file_of_ddps_keeps_its_loaders_state(pools, tmp_path):

@@ -234,3 +234,12 @@ def copy_loader(loader: Any, attributes: dict[str, Any]) -> Any:
     copied = copy.copy(loader)
     vars(copied).update(attributes, _iterator=None)
     return copied
+
+
+def count_in(state: dict[str, Any], change: int = 0) -> int:
+    """The batches that a StatefulDataLoader's state has yielded, after adding `change` in place."""
+    within, key = (
+        (state["_snapshot"], "_snapshot_step") if "_snapshot" in state else (state, "_num_yielded")
+    )
+    within[key] = within.get(key, 0) + change
+    return int(within[key]) + int(state.get("_steps_since_snapshot", 0))

@@ -1,5 +1,6 @@
 """Mixins for the objects through which the loops read their data."""
 
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
@@ -9,6 +10,7 @@ from fusedcomm.lightning.exact_eval import ExactShare
 from fusedcomm.lightning.mixins import extend
 from fusedcomm.lightning.private.names import Base, lightning
 from fusedcomm.lightning.resume.orders import whole_order
+from fusedcomm.lightning.resume.shares import ceil_div
 from fusedcomm.lightning.resume.source import length_of
 
 
@@ -58,14 +60,22 @@ class Combined(Base):
 
     @override
     def __next__(self) -> Any:
-        if self.feed is None or not self.reads_ahead:
+        if self.feed is None:
             return super().__next__()
-        self.feed.reads_ahead(True)
+        self.feed.reads_ahead(self.reads_ahead)
         try:
-            return super().__next__()
+            first = super().__next__()
         except StopIteration:
             self.feed.reads_ahead(False)
             raise
+        if self.feed.turns == 1:
+            return first
+        rest = islice(iter(super().__next__, None), self.feed.turns - 1)
+        return [batch for batch, *_ in (first, *rest)], *first[1:]
+
+    @override
+    def __len__(self) -> int:
+        return ceil_div(super().__len__(), self.feed.turns if self.feed else 1)
 
     @override
     def reset(self) -> None:

@@ -43,10 +43,10 @@ class EpochLoop(Base):
         self.validation_due = False if self._restarting else None
         try:
             with strategy.timing.step():
-                if strategy.run.feed.deal is None:
-                    super().advance(data_fetcher)
-                else:
+                if strategy.run.feed.has_shares:
                     advance_in_turns(self, data_fetcher)
+                else:
+                    super().advance(data_fetcher)
         finally:
             self.validation_due = None
 

@@ -72,6 +72,8 @@ class FitLoop(Base):
                 limits[number] = parse(
                     trainer.state.stage, length_of(loader), trainer.limit_train_batches
                 )
+        if run.feed.turns > 1 and isinstance(trainer.limit_train_batches, int):
+            limits = [trainer.limit_train_batches * run.feed.turns] * len(limits)
         combined.flattened, combined.limits = loaders, limits
         return run.feed
 
@@ -82,7 +84,8 @@ class FitLoop(Base):
             return
         self.current.feed.warn_uneven([r for r, n in enumerate(lengths) if n == min(lengths)])
         self.max_batches = self._data_fetcher.length = min(lengths)
-        loader.limits = [min(limit, self.max_batches) for limit in loader.limits]
+        most = self.max_batches * self.current.feed.turns
+        loader.limits = [min(limit, most) for limit in loader.limits]
         if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
             trainer.val_check_batch = max(1, int(self.max_batches * trainer.val_check_interval))
 
@@ -160,7 +163,7 @@ class FitLoop(Base):
         run, loop, trainer = self.current, self.epoch_loop, self.trainer
         self._restarting = False  # or Lightning would leave out the plateau schedulers
         trainer.strategy.parallel.check()
-        if run.feed.deal is not None:
+        if run.feed.has_shares:
             loop._results.fill_in({None}, "the end of the epoch")
         stopped = trainer.should_stop or 0 <= self.max_steps <= trainer.global_step
         if stopped and not loop._num_ready_batches_reached():

@@ -16,7 +16,7 @@ from fusedcomm.comm.gather import allgather_object
 from fusedcomm.lightning.private import hooks, progress
 from fusedcomm.lightning.private.names import lightning
 from fusedcomm.lightning.resume import randomness, restoring, undo
-from fusedcomm.lightning.resume.plan import World, choose_deal, plan
+from fusedcomm.lightning.resume.plan import World, choose_deal, choose_turns, plan
 from fusedcomm.lightning.resume.recording import goes_on_reading
 from fusedcomm.lightning.resume.run import Resuming, Run, has_own_statistics
 
@@ -29,6 +29,7 @@ def shape_feed(run: Run) -> None:
     if record is not None:
         restoring.restore_shapes(run, record)
         run.feed.use(choose_deal(record, _world(run)))
+        run.feed.turns = choose_turns(record, _world(run))
 
 
 def _world(run: Run) -> World:
@@ -37,6 +38,8 @@ def _world(run: Run) -> World:
         obstacle = "manual optimization"
     elif any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
         obstacle = "LBFGS"
+    elif not run.feed.may_deal:
+        obstacle = "a training_step that takes the iterator"
     return World(
         run.comm.size,
         run.feed.shapes,
@@ -64,7 +67,8 @@ class Resumption:
         if every := trainer.reload_dataloaders_every_n_epochs:
             loaded = epoch - epoch % every if record.loaded_at[0] is None else record.loaded_at[0]
         stale = every and loaded != loop._last_train_dl_reload_epoch
-        if stale or choose_deal(record, _world(run)) != run.feed.deal:
+        wanted = choose_deal(record, _world(run)), choose_turns(record, _world(run))
+        if stale or wanted != (run.feed.deal, run.feed.turns):
             loop._combined_loader = None
         with progress.at_epoch(trainer, loaded):
             loop.setup_data()

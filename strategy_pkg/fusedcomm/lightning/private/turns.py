@@ -22,20 +22,20 @@ def advance_in_turns(loop: Any, fetcher: Any) -> None:
     batch = next(fetcher)[0]
     progress.is_last_batch = fetcher.done
     progress.increment_ready()
-    shares = strategy.run.feed.shares(batch_idx)
+    shares = strategy.run.feed.shares(batch_idx, batch, lambda: next(fetcher.iterator)[0])
     joins = any(is_users(owner, _END) for owner in [*trainer.callbacks, trainer.lightning_module])
     trained: list[tuple[Any, Any, float]] = []
     started = ends_epoch = some_lacked = False
-    for turn, share in enumerate(shares):
-        batch = _prepare(trainer, next(fetcher.iterator)[0] if turn else batch, share.weight)
+    for turn, (share, weight, last) in enumerate(shares):
+        batch = _prepare(trainer, share, weight)
         trainer._logger_connector.on_batch_start(batch)
-        weight = 0 if batch is None else share.weight
+        weight = 0 if batch is None else weight
         if batch is not None and (weight or not turn):
             ends_epoch = _start(trainer, batch, batch_idx, again=turn > 0) == -1
         flags = bytearray([ends_epoch, bool(weight), not weight])
         strategy.comm.allreduce([as_tensor(flags)], "bor", "a share of the batch")
         ends_epoch, anyone_has, some_lack = map(bool, flags)
-        last, some_lacked = turn == len(shares) - 1, some_lacked or some_lack
+        some_lacked |= some_lack
         if ends_epoch:
             progress.is_last_batch = True
             break

@@ -1,6 +1,7 @@
 """All training loaders together: where they are in their epoch, and that they end it together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
@@ -13,7 +14,7 @@ from fusedcomm.lightning.resume.indexed import Indexed, is_indexed
 from fusedcomm.lightning.resume.passes import Saved
 from fusedcomm.lightning.resume.plan import Plan, own_epochs
 from fusedcomm.lightning.resume.record import Record, Shape
-from fusedcomm.lightning.resume.shares import Deal, Epoch, Share
+from fusedcomm.lightning.resume.shares import Deal, Epoch
 from fusedcomm.lightning.resume.source import Cursor, Source
 from fusedcomm.lightning.resume.streams import Stream
 
@@ -26,6 +27,12 @@ class Bookmark(NamedTuple):
     random: randomness.State | None = None
 
 
+class Turn(NamedTuple):
+    share: Any
+    weight: float  # zero for a rank that has none, whatever `share` holds
+    last: bool
+
+
 class Feed:
     def __init__(
         self, comm: Communicator, sums: bool, unwrap: Callable[[Any], Any], may_deal: bool
@@ -33,6 +40,7 @@ class Feed:
         self._comm, self._sums, self._unwrap, self.may_deal = comm, sums, unwrap, may_deal
         self.sources: list[Source] = []
         self.deal: Deal | None = None
+        self.turns = 1  # without a deal: how many of the loaders' batches count as one
         self.common_seed: int | None = None  # for samplers that all ranks must begin alike
         self._before_read_ahead: Bookmark | None = None
         self._held = self._placed = self._warned = self._compared = False
@@ -44,7 +52,7 @@ class Feed:
             else Stream(loader)
             for loader in loaders
         ]
-        self.deal = self._before_read_ahead = None
+        self.deal, self.turns, self._before_read_ahead = None, 1, None
         self.hold(self._held)
 
     def hold(self, held: bool) -> None:
@@ -83,12 +91,24 @@ class Feed:
             source.seed = seed
             source.begin_epoch()
 
-    def shares(self, batch: int) -> list[Share]:
-        assert self.deal is not None
+    @property
+    def has_shares(self) -> bool:
+        return self.deal is not None or self.turns > 1
+
+    def shares(self, number: int, first: Any, more: Callable[[], Any]) -> Iterator[Turn]:
+        """This rank's turns at a batch. The loaders have given `first`, and `more` reads on."""
+        size = self._comm.size
+        if self.deal is None:  # they gave a list, which is shorter at the end of an epoch
+            ranks, rest = size * self.turns, iter(first[1:])
+            weights = [(turn < len(first)) / len(first) for turn in range(self.turns)]
+            first, more = first[0], partial(next, rest, first[0])
+        else:
+            ranks = self.deal.epochs[0].batching.ranks
+            weights = [share.weight for share in self.deal.shares(number, self._comm.rank)]
         # A sum grows with the number of ranks, and has to stay that of the first run.
-        factor = self.deal.epochs[0].batching.ranks / self._comm.size if self._sums else 1
-        shares = self.deal.shares(batch, self._comm.rank)
-        return [share._replace(weight=share.weight * factor) for share in shares]
+        factor = ranks / size if self._sums else 1
+        for turn, weight in enumerate(weights):
+            yield Turn(more() if turn else first, weight * factor, turn == len(weights) - 1)
 
     def bookmark(self, lasting: bool) -> Bookmark:
         cursors = (source.cursor(lasting) for source in self.sources)

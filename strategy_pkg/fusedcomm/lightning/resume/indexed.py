@@ -153,14 +153,15 @@ class Indexed(Source):
     def seek(self, entry: Saved, own: bool, live: bool) -> list[str]:
         taken, saved = entry["taken"], entry.get("pass") or {}
         if not live:
-            if own and saved and self.parts.stateful:  # which leaves the samplers as they were left
-                repeat(self._begin, self.parts, saved, taken)
+            if saved and self.parts.stateful:  # which leaves the samplers as they were left
+                repeat(self._begin, self.parts, saved if own else _beginning(saved), taken)
+                entry = entry if own else entry | {"states": None}  # of a pass of another length
             self._start_at(entry, own, None, taken, 0)
             return self._workers_lost(entry, own)
         # The workers take their turns from the first one on, so a few batches may be loaded again.
         again = taken % max(1, self.loader.num_workers) if own and entry.get("workers") else 0
         if not own:
-            saved = {name: saved[name] for name in ("start", "states") if name in saved}
+            saved = _beginning(saved)
         elif again:
             saved = saved | {"last": None}
         placed, found = self._find(entry, saved, taken - again)
@@ -304,3 +305,8 @@ class Indexed(Source):
                     yield [order[at % len(order)] for at in share.positions or [0]]
 
         return keys(order)
+
+
+def _beginning(saved: Saved) -> Saved:
+    """What still holds of a pass when its items will be others."""
+    return {name: saved[name] for name in ("start", "states") if name in saved}

@@ -30,6 +30,7 @@ class Plan:
     point: Point
     accumulation: int
     deal: Deal | None  # None leaves the loaders to make their own batches
+    turns: int  # how many of those a rank runs as one
     # Whether each rank's loaders go on from their own saved place, or just from `point.batches`.
     same_places: bool
     same_order: bool  # whether the saved epoch's order still fits the data
@@ -63,11 +64,34 @@ def choose_deal(record: Record, world: World) -> Deal | None:
     return None
 
 
+def choose_turns(record: Record, world: World) -> int:
+    """For loaders that cannot be dealt: how many of their batches a rank runs as one.
+
+    More than one keeps the global batch on a half, a third or a quarter of the first run's ranks.
+    """
+    turns, odd = divmod((record.world_size or 0) * record.turns, world.size)
+    may = world.keep_global_batch and not (world.no_accumulation or record.epochs or odd)
+    same_setting = record.accumulation_setting == world.accumulation_setting
+    if not (may and same_setting and turns and len(record.shapes) == len(world.shapes)):
+        return 1
+    if own_epochs(world.size, world.shapes):
+        return 1
+    for old, new in zip(record.shapes, world.shapes, strict=True):
+        # The user may have made up for the ranks with larger batches, which only a length shows.
+        if record.world_size != world.size and old.length and new.length:
+            alike = round(new.length * record.turns / old.length) == turns
+        else:
+            alike = record.world_size == world.size or old.batch_size is not None
+        if not alike or old.batch_size != new.batch_size:
+            return 1
+    return turns
+
+
 def plan(record: Record, world: World) -> Plan:
     point, inexact = record.point, list(record.inexact)
     same_setting = record.accumulation_setting == world.accumulation_setting
     accumulation = (same_setting and record.accumulation) or world.accumulation_setting
-    deal = choose_deal(record, world)
+    deal, turns = choose_deal(record, world), choose_turns(record, world)
     epochs = deal.epochs if deal else own_epochs(world.size, world.shapes)
     comparable = len(epochs) == len(record.epochs) > 0
     before, now = _widths(record, world, epochs)
@@ -92,14 +116,14 @@ def plan(record: Record, world: World) -> Plan:
     else:
         batches = _same_fraction(record, world.batches_per_epoch)
         if point.batches and not point.last_batch:
-            inexact.append(_why_misplaced(record, world, batches))
+            inexact.append(_why_misplaced(record, world, batches, before == now))
     if (wanted := _wanted_epochs(record, world)) and wanted != epochs:
         inexact.append(
             f"Keeping the global batch of {before * (record.accumulation or 1)} would need "
             f"gradient accumulation, which {world.no_accumulation} rules out. Going on as with "
             f"keep_global_batch=False, at {now * accumulation}."
         )
-    inexact += _lost_with_the_ranks(record, world, comparable)
+    inexact += _lost_with_the_ranks(record, world, comparable, before == now)
 
     total = point.total_batches
     if before != now and record.world_size and not math.isinf(world.batches_per_epoch):
@@ -121,7 +145,7 @@ def plan(record: Record, world: World) -> Plan:
         pace = Fraction(old_left or left, left)
     summary = _summary(record, world, new, deal.epochs if deal else epochs, accumulation)
     return Plan(
-        new, accumulation, deal, same_places, same_data, pace, left, tuple(inexact), summary
+        new, accumulation, deal, turns, same_places, same_data, pace, left, tuple(inexact), summary
     )
 
 
@@ -154,7 +178,8 @@ def _widths(record: Record, world: World, epochs: tuple[Epoch, ...]) -> tuple[in
     before, now = (sum(s.batch_size or 0 for s in side.shapes) for side in (record, world))
     if not (before and now):
         before = now = 1
-    return before * (record.world_size or world.size), now * world.size
+    before *= (record.world_size or world.size) * record.turns
+    return before, now * world.size * choose_turns(record, world)
 
 
 def _same_data(record: Record, world: World) -> bool:
@@ -195,7 +220,7 @@ def _same_fraction(record: Record, length: float) -> int:
     return int(batches * length // before)
 
 
-def _why_misplaced(record: Record, world: World, batches: int) -> str:
+def _why_misplaced(record: Record, world: World, batches: int, same_width: bool) -> str:
     if record.world_size is None:
         return (
             f"This checkpoint was not written by fusedcomm. The epoch goes on at batch {batches}, "
@@ -210,12 +235,14 @@ def _why_misplaced(record: Record, world: World, batches: int) -> str:
         )
     return (
         "These training loaders cannot be dealt anew after a change of world size or length. The "
-        "epoch goes on from the same fraction, so it may repeat some samples and miss others, and "
-        "the global batch is not kept."
+        "epoch goes on from the same fraction, so it may repeat some samples and miss others"
+        f"{'' if same_width else ', and the global batch is not kept'}."
     )
 
 
-def _lost_with_the_ranks(record: Record, world: World, dealable: bool) -> list[str]:
+def _lost_with_the_ranks(
+    record: Record, world: World, dealable: bool, same_width: bool
+) -> list[str]:
     if record.world_size is None or record.holds_each_of(world.size):
         return []
     if record.world_size == world.size:
@@ -228,9 +255,10 @@ def _lost_with_the_ranks(record: Record, world: World, dealable: bool) -> list[s
     point = record.point
     told = point.in_epoch and point.batches and not point.last_batch
     if not (dealable or told) and world.keep_global_batch:
-        reasons.append(
-            "These training loaders cannot be dealt anew, so the global batch is not kept."
+        lost = (
+            "their batches may hold other samples" if same_width else "the global batch is not kept"
         )
+        reasons.append(f"These training loaders cannot be dealt anew, so {lost}.")
     return reasons
 
 
@@ -254,7 +282,9 @@ def _summary(
     ranks = f"on {size}" if record.world_size in (None, size) else f"{record.world_size} -> {size}"
     start = f"fusedcomm: resuming {ranks} rank{'s' * (size > 1)} at epoch {epoch}"
     if not (epochs and record.epochs):
-        return f"{start}, batch {point.batches}"
+        turns = choose_turns(record, world)
+        how = f"; accumulating {turns * accumulation} batches to keep the global batch"
+        return f"{start}, batch {point.batches}{how * (turns > 1)}"
     one = len(epochs) == 1
     start += f", sample {epochs[0].position(point.batches)}" if one else f", batch {point.batches}"
     before, width = _widths(record, world, epochs)

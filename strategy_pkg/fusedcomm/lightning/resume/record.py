@@ -42,6 +42,7 @@ class Record:
     shapes: tuple[Shape, ...] = ()
     epochs: tuple[Epoch, ...] = ()  # of the loaders, if all are strided
     dealt: bool = False
+    turns: int = 1  # how many batches of loaders that cannot be dealt a rank ran as one
     common_seed: int | None = None
     loaded_at: tuple[int | None, int | None] = (None, None)  # epochs: training, validation data
     requires_grad: dict[str, bool] = field(default_factory=dict)  # where changed during training

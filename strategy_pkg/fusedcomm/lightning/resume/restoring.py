@@ -10,6 +10,7 @@ from fusedcomm.lightning.resume.passes import Counting, Saved, is_stateful
 from fusedcomm.lightning.resume.plan import Plan
 from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.run import Resuming, Run, has_dropout, has_synced_statistics
+from fusedcomm.lightning.resume.shares import ceil_div
 
 
 def restore_shapes(run: Run, record: Record) -> None:
@@ -22,7 +23,11 @@ def restore_shapes(run: Run, record: Record) -> None:
             source.set_seed(saved.seed)
         elif run.resuming and record.point.in_epoch and record.world_size == run.comm.size:
             same = (shape.samples, shape.batch_size) == (saved.samples, saved.batch_size)
-            if same and saved.length and shape.length == saved.length - record.point.batches:
+            if (
+                same
+                and saved.length
+                and shape.length == saved.length - record.point.batches * record.turns
+            ):
                 source.set_length(saved.length)
 
 
@@ -41,6 +46,8 @@ def loader_entries(run: Run, resuming: Resuming, plan: Plan, cycles: bool) -> li
             f"but {len(stateful)} have a state now."
         )
     batches = plan.point.batches if plan.point.in_epoch else record.point.batches
+    longest = max(source.shape.length or math.inf for source in sources)
+    batches = batches if plan.turns == 1 else int(min(batches * plan.turns, longest))
     entries = []
     for number, source in enumerate(sources):
         length = source.shape.length and len(source)
@@ -64,7 +71,7 @@ def batches_read(run: Run, entries: list[Saved]) -> int:
     pairs = zip(run.feed.sources, entries, strict=True)
     if any(entry["passes"] > 1 for entry in entries):
         pairs = ((s, e) for s, e in pairs if e["passes"] == 1)  # type: ignore[assignment]
-    return int(max((entry["taken"] for _, entry in pairs), default=0))
+    return ceil_div(max((entry["taken"] for _, entry in pairs), default=0), run.feed.turns)
 
 
 def accumulating(run: Run, record: Record) -> dict[str, tuple[dict[str, Any], bool]]:
@@ -77,7 +84,8 @@ def restore_state(run: Run, record: Record, plan: Plan) -> list[str]:
     rank, size = run.comm.rank, run.comm.size
     own, inexact = record.for_rank(rank, size), []
     _resume_schedules(run, record, plan)
-    if plan.deal and plan.deal.most_turns() > 1 and has_synced_statistics(run.module):
+    turns = plan.deal.most_turns() if plan.deal else plan.turns
+    if turns > 1 and has_synced_statistics(run.module):
         inexact.append("SyncBatchNorm sees each turn at a share, and not the whole batch.")
     if not own:
         untold = has_dropout(run.module) and not plan.inexact

@@ -92,9 +92,17 @@ class Deal:
     limit: int  # the most samples in a share of a lone loader
     least: int = 1  # the fewest, since batch norm refuses a single sample
 
+    @property
+    def keeps_batches(self) -> bool:
+        """Whether each rank can run the very batches of some of the first run's, and none waits."""
+        first = self.epochs[0]
+        ranks, batch_size = first.batching.ranks, first.batching.batch_size
+        uncut = first.remainder is None and first.batching.width == ranks * batch_size
+        return uncut and batch_size <= self.limit and ranks % self.size == 0
+
     def shares(self, batch: int, rank: int, loader: int = 0) -> list[Share]:
-        if len(self.epochs) > 1:
-            return self._joint_shares(batch, rank, loader)
+        if len(self.epochs) > 1 or self.keeps_batches:
+            return self._shares_by_rank(batch, rank, loader)
         shares = []
         for stretch, numerator, denominator in self.epochs[0].equal_weights(batch):
             turns = ceil_div(len(stretch), self.size * self.limit)
@@ -112,10 +120,11 @@ class Deal:
     def next_epoch(self) -> "Deal":
         return replace(self, epochs=tuple(replace(e, remainder=None) for e in self.epochs))
 
-    def _joint_shares(self, batch: int, rank: int, loader: int) -> list[Share]:
-        """One loss covers all loaders, so a share takes the same fraction of each one's batch.
+    def _shares_by_rank(self, batch: int, rank: int, loader: int) -> list[Share]:
+        """A share is a batch of one of the first run's ranks, or one of its equal pieces.
 
-        It is a batch of one of the first run's ranks, or one of several equal pieces of that.
+        So it takes the same fraction of every loader, as one loss over all of them needs. A rank
+        takes neighbours, and thereby adds up their gradients as their host did.
         """
         ranks = self.epochs[0].batching.ranks
         stretches = [epoch.stretch(batch % max(1, len(epoch))) for epoch in self.epochs]
@@ -126,9 +135,6 @@ class Deal:
             key=lambda count: ceil_div(ranks * count, self.size) / count,
         )
         total = ranks * pieces
-        return [
-            Share(stretches[loader][piece::total], self.size / total)
-            if piece < total
-            else Share(range(0), 0.0)
-            for piece in range(rank, ceil_div(total, self.size) * self.size, self.size)
-        ]
+        mine = range(ceil_div(total * rank, self.size), ceil_div(total * (rank + 1), self.size))
+        shares = [Share(stretches[loader][piece::total], self.size / total) for piece in mine]
+        return shares + [Share(range(0), 0.0)] * (ceil_div(total, self.size) - len(mine))

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 
+from fusedcomm._torch_private import count_in
 from fusedcomm.lightning.resume import randomness
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, is_stateful, numbers_of, repeat
@@ -33,6 +34,8 @@ class Stream(Source):
         self._numbers = numbers_of(dataset)
         self._opening: int | None = None  # the digest of the very first batch
         self._had_moved_on = False
+        # torchdata counts twice what it reads past, so the next resume would skip as much again.
+        self._counted_twice = 0
 
     def __next__(self) -> Any:
         try:
@@ -53,6 +56,11 @@ class Stream(Source):
         if self.taken == 1 and self._pass is not None:
             self._note_first(self._pass.saved["first"])
         return batch
+
+    def close(self) -> None:
+        super().close()
+        if self._pass is not None:  # which a mark may keep, and with it the loader's workers
+            self._pass.go_on_from((), self._pass.count)
 
     def describe(self, cursor: Cursor, finished: bool) -> tuple[Saved, list[str]]:
         entry, inexact = super().describe(cursor, finished)
@@ -107,12 +115,15 @@ class Stream(Source):
             self._pass, self._restored = self._begin(), taken > 0
             self._pass.saved |= saved if taken else {}
             self._pass.count = taken
+            if self._torchdata:
+                self._counted_twice = count_in(self._state()) - count_in(entry["state"])
             self._go_on(self._pass, taken)
 
     def _open(self) -> Iterator[Any]:
         if self._restored and not self._torchdata and self._batches is not None:
             self._use_up_state(self._batches, self._state() if self._complete else None)
-        self._restored, self._batches, self._pass = False, None, None
+        self.close()
+        self._restored, self._pass, self._counted_twice = False, None, 0
         self._pass = self._begin()
         return self._pass
 
@@ -125,7 +136,10 @@ class Stream(Source):
 
     def _state(self) -> Any:
         assert self._holder is not None
-        return copy.deepcopy(self._holder.state_dict())
+        state = copy.deepcopy(self._holder.state_dict())
+        if self._counted_twice:
+            count_in(state, -self._counted_twice)
+        return state
 
     def _load(self, state: Any) -> None:
         assert self._holder is not None
