@@ -5,7 +5,10 @@ a GradScaler looks for in `training/optimizer.py`.
 """
 
 import copy
+import logging
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd import profiler
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 BatchNorm = _BatchNorm  # the base of all of torch's
 
@@ -41,6 +45,28 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
         hook = outer_node.register_hook(node_ended)
 
     torch.autograd.Variable._execution_engine.queue_callback(pass_ended)
+
+
+@contextmanager
+def dead_workers_raise_in_fetch() -> Iterator[None]:
+    """Or a signal handler raises, wherever the main thread is when a loader's worker dies."""
+    _set_SIGCHLD_handler()  # now, or the first loader would put it around ours
+    torchs = signal.getsignal(signal.SIGCHLD)
+    if not callable(torchs) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handler(*arguments: Any) -> None:
+        try:
+            torchs(*arguments)
+        except RuntimeError as error:
+            logging.getLogger(__name__).error("%s", error)
+
+    signal.signal(signal.SIGCHLD, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, torchs)
 
 
 def times_written(tensor: torch.Tensor) -> int:

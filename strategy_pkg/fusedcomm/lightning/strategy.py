@@ -181,7 +181,7 @@ class Strategy(Launching, DDPStrategy):
         if sharded is None:
             return super().optimizer_state(optimizer)
         lost = self.run is not None and self.run.alone and self.world_size > 1
-        return sharded.bare_state_dict() if lost else sharded.full_state_dict()
+        return sharded.lone_state_dict() if lost else sharded.full_state_dict()
 
     @contextmanager
     def together(self, path: Any, reader: int = 0) -> Iterator[None]:

@@ -42,14 +42,21 @@ class AdasumStep(Kind):
         self._forms: list[tuple[Any, ...]] = []
         self._starts: dict[Tensor, Tensor] = {}
         self._buckets: list[Bucket] = []
+        self.undone = False  # whether the latest step failed, and left the weights as they were
         self.attach(optimizer)
 
     def run(self, optimizer: Optimizer, update: Update, closure: Closure) -> Any:
         if self._comm.size == 1:
             return update(closure)
         self._remember(trainable_parameters(optimizer))
-        loss = update(closure)
-        self._combine_updates()
+        self.undone = False
+        try:
+            loss = update(closure)
+            self._combine_updates()
+        except BaseException:
+            self._go_back()  # or this rank's own update would pass for the step
+            raise
+        self._apply_updates()
         return loss
 
     @torch.no_grad()
@@ -63,11 +70,7 @@ class AdasumStep(Kind):
 
     @torch.no_grad()
     def _combine_updates(self) -> None:
-        pairs = [
-            pair
-            for bucket in self._buckets
-            for pair in zip(bucket.parameters, bucket.views, strict=True)
-        ]
+        pairs = self._pairs()
         for parameter, update in pairs:
             if update.dtype == parameter.dtype:
                 torch.sub(parameter, self._starts[parameter], out=update)
@@ -78,13 +81,26 @@ class AdasumStep(Kind):
             self._comm.allreduce(updates, "adasum", "the optimizer's updates")
         else:
             self._combine(updates)
-        for parameter, update in pairs:
+
+    @torch.no_grad()
+    def _go_back(self) -> None:
+        for parameter, start in self._starts.items():
+            parameter.copy_(start)
+        self.undone = True
+
+    @torch.no_grad()
+    def _apply_updates(self) -> None:
+        for parameter, update in self._pairs():
             parameter.copy_(self._starts[parameter].add_(update))
         if self._combine is None:
             # Only now, since the allreduce has shown that the ranks agree on the sizes.
             for bucket in self._buckets:
                 if not bucket.relocated:
                     bucket.relocate(self._comm)
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter, with the place of its update."""
+        return [pair for b in self._buckets for pair in zip(b.parameters, b.views, strict=True)]
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
         parameters = sorted(parameters, key=lambda parameter: self._index_of(parameter) or 0)

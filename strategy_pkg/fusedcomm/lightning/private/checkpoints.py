@@ -66,14 +66,16 @@ class Checkpoints(Base):
     @override
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         strategy = self.trainer.strategy
-        # Each rank has resolved "last" on its own disk, and only rank 0's answer counts.
-        path = broadcast_object(strategy.comm, checkpoint_path, 0, "ckpt_path")
-        reader, wants_last, self.wants_last = 0, self.wants_last, False
+        read = partial(strategy.load_checkpoint, weights_only=weights_only)
+        wants_last, self.wants_last = self.wants_last, False
         if wants_last:
-            read = partial(strategy.load_checkpoint, weights_only=weights_only)
-            path, reader = strategy.rescue.choose(path, read)
+            path, reader = strategy.rescue.choose(checkpoint_path, read)
+        else:  # each rank has resolved "last" on its own disk, and only rank 0's answer counts
+            path, reader = broadcast_object(strategy.comm, checkpoint_path, 0, "ckpt_path"), 0
         with strategy.together(path, reader):
             super().resume_start(path, weights_only)
+        if wants_last:
+            strategy.rescue.complete(self._loaded_checkpoint, (path, reader), read)
         if self.trainer.state.fn == "fit" and (record := Record.read(self._loaded_checkpoint)):
             _make_own(self._loaded_checkpoint, record, strategy.global_rank, strategy.world_size)
 

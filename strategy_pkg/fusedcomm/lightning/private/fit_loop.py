@@ -129,8 +129,10 @@ class FitLoop(Base):
     @property
     @override
     def done(self) -> bool:
-        point = self.resumption and self.resumption.point
-        if point and point.batch_unfinished and not point.stopped:
+        point, owed = (
+            (self.resumption.point, self.resumption.record.owed) if self.resumption else (None, ())
+        )
+        if point and (point.batch_unfinished or owed) and not point.stopped:
             return False  # the last step was taken, but not what follows it
         return bool(super().done)
 

@@ -51,7 +51,8 @@ USED = {
 }
 # Those of objects that exist only later. Reading one that is gone raises.
 USED_LATER = """_backward_sync_control _computed _consumed _find_last_checkpoints _forward_cache
-    _idx _iterator _link_checkpoint _mode _sampler _terminate_all"""
+    _idx _iterator _link_checkpoint _mode _sampler _save_checkpoint _save_topk_checkpoint
+    _terminate_all"""
 
 
 def lightning(trainer: Any, name: str) -> Any:

@@ -116,11 +116,11 @@ class Resumption:
             trainer._logger_connector._first_loop_iter = False  # or `self.log` would reset them
             for key, (entry, empty) in restoring.accumulating(run, record).items():
                 trainer.fit_loop.epoch_loop._results.add(key, entry, empty)
+        run.position.resumed(point, bool(record.gradients))
         if point.stage == "epoch_end":
             self.finish_epoch()
         if not point.in_epoch:
             self.warn()
-        run.position.resumed(point, bool(record.gradients))
 
     def start_epoch_again(self) -> None:
         """The hooks set what no checkpoint holds. What one does hold is put back afterwards."""
@@ -171,8 +171,9 @@ class Resumption:
 
     def call_owed(self, *args: Any) -> None:
         hook = hooks.ROUNDS[self.point.stage]
+        savers = {each.state_key: each for each in self.trainer.checkpoint_callbacks}
         for name, owner in hooks.owners_of(self.trainer, hook):
-            if owner is not None and name in self.record.owed:
+            if (owner := savers.get(name, owner)) is not None and name in self.record.owed:
                 self.inexact += hooks.call_apart(self.trainer, owner, hook, *args)
 
     def finish_epoch(self) -> None:

@@ -19,12 +19,11 @@ def host_tag() -> str:
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
-def write_durably(checkpoint: dict[str, Any], path: Path) -> None:
-    """That holds after a kill or a power cut too, and while other jobs write to the same path."""
+def write_durably(checkpoint: dict[str, Any], path: Path, sync: bool = True) -> None:
+    """That holds after a kill, while other jobs write to the path, and with `sync` a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".fusedcomm-{host_tag()}-"
-    _remove_abandoned(path.parent, prefix)
-    partial = path.with_name(f"{prefix}{secrets.token_hex(8)}.partial")
+    remove_abandoned(path.parent)
+    partial = path.with_name(f".fusedcomm-{host_tag()}-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
             with contextlib.suppress(OSError):  # some network file systems have no locks
@@ -33,7 +32,8 @@ def write_durably(checkpoint: dict[str, Any], path: Path) -> None:
             file.seek(0)
             torch.save(checkpoint, file)
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
             partial.replace(path)
     except BaseException as error:
         partial.unlink(missing_ok=True)
@@ -46,12 +46,12 @@ def write_durably(checkpoint: dict[str, Any], path: Path) -> None:
     os.close(folder)
 
 
-def _remove_abandoned(folder: Path, own_prefix: str) -> None:
+def remove_abandoned(folder: Path) -> None:
     """What killed writers have left. A live one holds a lock, which other hosts may not see."""
     for partial in folder.glob(".fusedcomm-*.partial"):
         with contextlib.suppress(OSError), partial.open("rb+") as file:
             status = os.fstat(file.fileno())
-            lock_tells = partial.name.startswith(own_prefix) and status.st_size
+            lock_tells = partial.name.startswith(f".fusedcomm-{host_tag()}-") and status.st_size
             if lock_tells or time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 partial.unlink()

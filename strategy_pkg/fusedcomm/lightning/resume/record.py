@@ -36,6 +36,7 @@ class Record:
     world_size: int | None = None
     launch: int = 0  # with a rescue folder: which start of a fit this is from
     owed: tuple[str, ...] = ()  # whose hooks, of the round that ends the stage, have yet to run
+    interrupted_save: str = ""  # the path of an owed one, whose file may be there already
     batches_per_epoch: float | None = None
     accumulation: int | None = None  # in force, which a callback may have changed
     accumulation_setting: int | None = None
@@ -50,6 +51,7 @@ class Record:
     schedules: list[dict[str, Any]] = field(default_factory=list)
     gradients: list[dict[str, Tensor]] = field(default_factory=list)
     optimizer_states: list[list[dict[str, Any]]] = field(default_factory=list)
+    kept: list[list[Any] | None] = field(default_factory=list)  # see optimizer_parts.py
     ranks: list[dict[str, Any]] = field(default_factory=list)
     inexact: tuple[str, ...] = ()  # what no resume from here can make exact
     needs_same_size: tuple[str, ...] = ()  # what is exact only on as many ranks

@@ -21,6 +21,8 @@ from fusedcomm.training.state import broadcast_object, gather_object
 
 Checkpoint = dict[str, Any]
 
+ADASUM_STATES = "optimizer states under Adasum"
+
 _LABEL = "saving a checkpoint"
 _OWN_TENSORS = "own parameters and buffers"
 
@@ -92,17 +94,15 @@ def _record(
     own = {
         RANDOM: RANDOM in traits or has_dropout(run.module),
         _OWN_TENSORS: _keeps_own_tensors(run),
-        "optimizer states under Adasum": options.op == "adasum",
+        ADASUM_STATES: options.op == "adasum",
     }
     rounds = options.compression or options.ddp_comm_hook or "16" in str(trainer.precision)
     same_size = {STATISTICS: STATISTICS in traits, "rounding in half precision": rounds}
-    owners = (
-        run.loops.owners_of(point.stage)[point.hooks_run :] if point.hooks_run is not None else []
-    )
     return Record(
         point=point,
         world_size=run.comm.size,
-        owed=tuple(name for name, owner in owners if owner is not None),
+        owed=_owed(run, point),
+        interrupted_save=run.interrupted_save if run.alone else "",
         batches_per_epoch=run.batches_per_epoch,
         accumulation=trainer.accumulate_grad_batches,
         accumulation_setting=run.accumulation_setting,
@@ -135,7 +135,7 @@ def _entry(
     if logged is None or metrics is None:
         logged, metrics = run.logged_state()
     dropped = run.loops.reset_by_lightning(
-        point.in_epoch or (point.stage == "epoch_end" and _owes(run, point))
+        point.in_epoch or (point.stage == "epoch_end" and bool(_owed(run, point)))
     )
     described = [
         source.describe(cursor, finished=not goes_on_reading(point))
@@ -165,9 +165,16 @@ def goes_on_reading(point: Point) -> bool:
     return first or (point.in_epoch and not point.last_batch)
 
 
-def _owes(run: Run, point: Point) -> bool:
-    return any(
-        owner is not None for _, owner in run.loops.owners_of(point.stage)[point.hooks_run or 0 :]
+def _owed(run: Run, point: Point) -> tuple[str, ...]:
+    """A rescue also owes the saves of this round, from the one that it interrupted on."""
+    if point.hooks_run is None:
+        return ()
+    savers = {each.state_key for each in run.trainer.checkpoint_callbacks if run.alone}
+    return tuple(
+        name
+        for begun, (name, owner) in enumerate(run.loops.owners_of(point.stage), 1)
+        if (begun >= point.hooks_run if name in savers else begun > point.hooks_run)
+        if (name in savers or owner is not None)
     )
 
 
@@ -235,6 +242,7 @@ def _lost_at(run: Run, mark: Mark[Snapshot], traits: set[str]) -> list[str]:
     )
     reasons = {
         "An optimizer was interrupted in its update, which may be incomplete.": run.torn,
+        "A step is run again, which the optimizer's state may count twice.": run.state_ahead,
         "A training_step was interrupted after an optimizer's step, and its rest is not run.": (
             manual and mark.point.in_epoch and mark.point.hooks_run == 0
         ),
@@ -245,9 +253,6 @@ def _lost_at(run: Run, mark: Mark[Snapshot], traits: set[str]) -> list[str]:
             snapshot.buffers is None and _has_started_callbacks(run, mark.point)
         ),
         "Hooks changed the weights after the place from which training goes on.": edited,
-        "The optimizer was sharded and a rank had failed, so its state starts afresh.": (
-            run.alone and options.shard_optimizer and run.comm.size > 1
-        ),
         "The state of the ddp_comm_hook is not in the checkpoint.": (
             options.ddp_comm_state is not None
             and not isinstance(options.ddp_comm_state, torch.distributed.ProcessGroup)

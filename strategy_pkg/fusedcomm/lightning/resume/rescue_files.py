@@ -1,13 +1,17 @@
 """The files in a rescue folder. Their names say which is the newest, since hosts' clocks differ."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from filelock import FileLock
 
-from fusedcomm.lightning.resume.durable import host_tag, write_durably
+from fusedcomm.lightning.resume.durable import host_tag, remove_abandoned, write_durably
+
+SAVE_SECONDS = 600  # that a save may take. `timeout` may be far too short for a disk
 
 _NAME = re.compile(r"rescue-([0-9a-f]{8})-(\d+)-step=(\d+)(-torn)?\.ckpt")
 
@@ -25,28 +29,53 @@ class RescueFolder:
         self._folder, self._host = folder, host_tag()
         self._lock = folder / f".rescue-{self._host}.lock"
 
-    def newest(self) -> tuple[Age, str] | None:
-        return max(((age, str(path)) for path, _, age in self._files()), default=None)
+    def ages(self) -> dict[Path, Age]:
+        """Waits for a writer, which may outlive the command whose rank 0 was killed."""
+        with self._turn() if self._lock.exists() else contextlib.nullcontext():
+            return {path: age for path, _, age in self._files()}
 
-    def offer(self, age: Age, dump: Callable[[], dict[str, Any]], timeout: float) -> Path | None:
+    def own(self) -> dict[Path, Age]:
+        return {path: age for path, host, age in self._files() if host == self._host}
+
+    def offer(self, age: Age, dump: Callable[[], dict[str, Any]]) -> Path | None:
         """Writes this host's file, unless it has one as good. Returns the path if it did.
 
         Survivors take turns, so that the next one takes over from a writer that dies.
         """
-        with FileLock(self._lock, timeout=timeout):
-            own = {path: theirs for path, host, theirs in self._files() if host == self._host}
+        with self._turn():
+            own = self.own()
             if any(theirs >= age for theirs in own.values()):
                 return None
             ending = f"step={age.step}{'' if age.whole else '-torn'}.ckpt"
             path = self._folder / f"rescue-{self._host}-{age.launch}-{ending}"
             write_durably(dump(), path)
-            for older in own:
-                older.unlink(missing_ok=True)
+            for spent in *own, *self._folder.glob(f".rescue-{self._host}-*.part"):
+                spent.unlink(missing_ok=True)
             return path
 
+    def part(self, launch: int, rank: int) -> Path:
+        """Where a survivor leaves its optimizer state for the writer."""
+        return self._folder / f".rescue-{self._host}-{launch}-{rank}.part"
+
+    def leave_part(self, launch: int, rank: int, part: Any) -> None:
+        # Only a living process reads it, so it need not reach the disk.
+        write_durably(part, self.part(launch, rank), sync=False)
+
+    def read_parts(self, launch: int, size: int) -> dict[int, Any]:
+        parts = {}
+        for rank in range(size):
+            with contextlib.suppress(FileNotFoundError):
+                parts[rank] = torch.load(self.part(launch, rank), "cpu", weights_only=False)
+        return parts
+
     def clear(self) -> None:
-        for path in [*(path for path, _, _ in self._files()), self._lock]:
+        remove_abandoned(self._folder)
+        parts = self._folder.glob(".rescue-*.part")
+        for path in [*(path for path, _, _ in self._files()), *parts, self._lock]:
             path.unlink(missing_ok=True)
+
+    def _turn(self) -> FileLock:
+        return FileLock(self._lock, timeout=SAVE_SECONDS)
 
     def _files(self) -> list[tuple[Path, str, Age]]:
         names = ((path, _NAME.fullmatch(path.name)) for path in self._folder.glob("rescue-*"))

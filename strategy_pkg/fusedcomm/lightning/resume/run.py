@@ -18,6 +18,8 @@ from fusedcomm.lightning.resume.position import Counters, Position, Stage
 from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.source import comes_from
 from fusedcomm.options import Options
+from fusedcomm.training.adasum import AdasumStep
+from fusedcomm.training.sharding import ShardedStep
 from fusedcomm.training.step import Closure, Kind, Update, evaluate
 from fusedcomm.training.sync_batchnorm import SyncBatchNorm
 
@@ -86,6 +88,8 @@ class Run:
         self.alone = False  # whether this rank is saving without the others, which have failed
         self.applied = Applied()
         self.torn = False  # whether an optimizer was interrupted in its update
+        self.state_ahead = False  # whether an update was undone, except in the optimizer's state
+        self.interrupted_save = ""
         self.outputs: dict[str, Any] = {}  # the numbers that the latest training_step returned
         self.traits: set[str] = set()  # what makes this program depend on its ranks
         self.attributes: undo.Attributes = {}  # that hooks have set at the start of epochs
@@ -197,15 +201,19 @@ class StepWatch(Kind):
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self.around_hooks = run.options.op == "adasum"  # whose step ends only after them
 
     def run(self, optimizer: Optimizer, update: Update, closure: Closure) -> Any:
-        updating = False
+        run, updating = self._run, False
 
         def watched() -> Any:
             nonlocal updating
             loss = evaluate(closure)
-            if self._run.options.rescue is not None:
-                self._run.comm.confirm()  # or a failure would spoil every survivor's weights
+            if run.options.rescue is not None:
+                # These updates need all ranks to finish, so none begins if one is already dead.
+                if not updating and (self.around_hooks or ShardedStep.of(optimizer)):
+                    run.comm.barrier("the optimizer's step")
+                run.comm.confirm()  # or a failure would spoil every survivor's weights
             updating = True
             return loss
 
@@ -214,11 +222,13 @@ class StepWatch(Kind):
                 watched()
             return update(closure and watched)
         except BaseException:
-            self._run.torn = updating
+            if updating and (adasum := AdasumStep.of(optimizer)) and adasum.undone:
+                updating, run.state_ahead = False, True
+            run.torn = updating
             raise
         finally:
             if updating:
-                self._run.optimizer_stepped(optimizer)
+                run.optimizer_stepped(optimizer)
 
 
 def is_users(owner: Any, hook: str) -> bool:
