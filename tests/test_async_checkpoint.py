@@ -168,7 +168,7 @@ def test_lightnings_own_plugin_is_refused(pools, tmp_path):
 
 
 def test_a_copy_keeps_kinds_and_ties_and_reuses_its_memory():
-    weight, staging = torch.arange(6.0), Staging(pinned=False)
+    weight, staging = torch.arange(6.0), Staging()
     original = {
         "weight": weight,
         "view": weight[2:],
@@ -176,6 +176,7 @@ def test_a_copy_keeps_kinds_and_ties_and_reuses_its_memory():
         "sparse": torch.eye(2).to_sparse(),
         "conjugate": torch.tensor([1j]).conj(),
         "empty": torch.ones(0, 3),
+        "long": torch.arange(2**20 + 9),  # of several pieces
         "list": [1],
     }
     first = staging.copy(original)

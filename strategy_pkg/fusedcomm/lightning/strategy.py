@@ -216,7 +216,7 @@ class Strategy(Launching, DDPStrategy):
         def save() -> None:
             confirm_results()
             if together and self.writer.in_background:
-                self.writer.start(write, checkpoint, filepath, self.root_device.type == "cuda")
+                self.writer.start(write, checkpoint, filepath)
             else:
                 self.writer.wait()
                 write(checkpoint)

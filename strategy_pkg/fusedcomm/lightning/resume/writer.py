@@ -54,12 +54,10 @@ class Writer:
         finally:
             self.in_background = previous
 
-    def start(
-        self, write: Callable[[files.Checkpoint], None], checkpoint: Any, path: Any, pinned: bool
-    ) -> None:
+    def start(self, write: Callable[[files.Checkpoint], None], checkpoint: Any, path: Any) -> None:
         """Returns once the checkpoint has been copied. The previous write must have ended."""
         try:
-            self._staging = self._staging or Staging(pinned)
+            self._staging = self._staging or Staging()
             copy = self._staging.copy(checkpoint)
         except Exception as error:
             self._free()
