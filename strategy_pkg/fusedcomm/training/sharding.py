@@ -126,7 +126,7 @@ class ShardedStep(Kind):
 
     def full_state_dict(self) -> State:
         """A collective. Rank 0 gets what an unsharded optimizer would give, and the others {}."""
-        mine = {
+        mine: dict[int | None, list[State]] = {
             partition.number: self._states_of(partition)
             for partition in self._partitions.values()
             if partition.number is not None

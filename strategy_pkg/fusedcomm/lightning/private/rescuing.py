@@ -61,7 +61,7 @@ class _ModelCheckpoint(Base):
         try:
             super()._save_topk_checkpoint(*args, **kwargs)
         except BaseException:
-            vars(self).update(before)
+            self.__dict__.update(before)
             raise
 
     @override

@@ -26,7 +26,8 @@ _LOST = "The optimizer state of "
 
 def of_this_rank(run: Run) -> Part | None:
     """None if all ranks hold the same."""
-    adasum, part, differs = run.options.op == "adasum", {}, False
+    part: Part = {}
+    adasum, differs = run.options.op == "adasum", False
     for number, optimizer in enumerate(run.trainer.optimizers):
         if sharded := ShardedStep.of(optimizer):
             part |= {(number, *place): state for place, state in sharded.own_states().items()}

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fusedcomm._torch_private import BatchNorm
+from fusedcomm._torch_private import BatchNorm, own_buffers
 from fusedcomm.comm import Communicator
 from fusedcomm.lightning.resume import metric_states, own_state, plain, randomness, undo
 from fusedcomm.lightning.resume.digests import digest
@@ -26,6 +26,7 @@ from fusedcomm.training.sync_batchnorm import SyncBatchNorm
 LIGHTNING = ("lightning", "pytorch_lightning")
 RANDOM = "random streams, such as dropout's"
 STATISTICS = "batch statistics and other buffers that training_step changes"
+_LARGE_ELEMENTS = 2**14
 
 
 class Loops(Protocol):
@@ -96,6 +97,7 @@ class Run:
         self.random_at: dict[str, randomness.State | None] = {"epoch": None, "load": None}
         self.first_flags: dict[str, bool] = {}
         self.first_digests: dict[str, int | None] = {}
+        self._buffers_watched = False
         self.look_around()
 
     def look_around(self) -> None:
@@ -103,6 +105,15 @@ class Run:
         owners = [*self.module.modules(), *self.trainer.callbacks, self.trainer.datamodule]
         self._generators = randomness.generators_of(owners)
         self.metrics = metric_states.find_metrics(self.module, self.trainer.callbacks)
+        layers = self.module.named_modules()
+        self._buffers = [(name and f"{name}.", own_buffers(layer)) for name, layer in layers]
+        # The others count what was saved and how long it took, which going back does not undo.
+        self._stateful = [
+            each
+            for each in self.trainer.callbacks
+            if each not in self.trainer.checkpoint_callbacks and each.state_key != "Timer"
+            if getattr(each.state_dict, "__qualname__", "") != "Callback.state_dict"
+        ]
 
     def note_beginning(self) -> None:
         self.first_flags = {name: p.requires_grad for name, p in self.module.named_parameters()}
@@ -128,6 +139,7 @@ class Run:
         before = watches_random and digest(self.random()), watches_buffers and self._statistics()
 
         def look() -> None:
+            self._buffers_watched |= watches_buffers and batch_index == 1
             augments = any(source.drew for source in self.feed.sources)
             if augments or (watches_random and digest(self.random()) != before[0]):
                 self.traits.add(RANDOM)
@@ -165,24 +177,29 @@ class Run:
         if stage is None or early_end:
             found["gradients"] = self.waiting_gradients()
         if early_end or (stage is not None and self.guarded):
-            found["buffers"] = {name: each.clone() for name, each in self.module.named_buffers()}
+            found["buffers"] = self._held_buffers(every=stage != "ready")
             found["leaves"] = self._leaves(deep=stage != "ready" and stage != "trained")
         if early_end or (stage == "trained" and self.guarded):
             found["weights"] = digest(list(self.module.parameters()))
             found["attributes"] = undo.attributes_of(self.module)
         return Snapshot(**found)
 
+    def _held_buffers(self, every: bool) -> dict[str, Tensor]:
+        """Large ones that batches leave alone, such as masks, are not worth a copy for each."""
+        every = every or STATISTICS in self.traits or not self._buffers_watched
+        return {
+            prefix + name: buffer.clone()
+            for prefix, table in self._buffers
+            for name, buffer in table.items()
+            if buffer is not None and (every or buffer.numel() < _LARGE_ELEMENTS)
+        }
+
     def _leaves(self, deep: bool) -> dict[own_state.Path, Any]:
         """What hooks may change, as paths into a checkpoint. Only a `deep` copy covers tensors."""
         trainer = self.trainer
-        # These count what was saved and how long it took, which going back does not undo.
-        left = [
-            *trainer.checkpoint_callbacks,
-            *(c for c in trainer.callbacks if c.state_key == "Timer"),
-        ]
-        parts: dict[Any, Any] = {
-            "callbacks": {c.state_key: c.state_dict() for c in trainer.callbacks if c not in left}
-        }
+        if not (deep or self._stateful or trainer.datamodule is not None):
+            return {}
+        parts: dict[Any, Any] = {"callbacks": {c.state_key: c.state_dict() for c in self._stateful}}
         if trainer.datamodule is not None:
             parts[type(trainer.datamodule).__qualname__] = trainer.datamodule.state_dict()
         if deep:
