@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from tests.differential import compare
 from tests.interrupted import check_drawn
+from tests.mortal import rescued
+from tests.programs import ROOT, python
 from tests.ranks import Pool
 from tests.transports import SIZE, on_hosts
 
@@ -97,3 +99,17 @@ def test_many_drawn_resumes_are_exact_or_say_so(pools, tmp_path, seed):
     print(verdict)
     if verdict == "never stopped" or "further" in verdict:
         pytest.skip(verdict)
+
+
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=3"
+
+
+@pytest.mark.parametrize(("launcher", "job"), [("", "1"), (TORCHRUN, "0"), (TORCHRUN, "1 sharded")])
+def test_a_rescue_of_2_gb_ends_before_the_launcher_ends_it(tmp_path, launcher, job):
+    program = *launcher.split(), ROOT / "tests/apps/heavy.py", *job.split()
+    output = python(*program, cwd=tmp_path, succeeds=False)
+    assert "rescued step 1" in output, output[-4000:]
+    file = rescued(tmp_path)
+    print(f"{file.stat().st_mtime - (tmp_path / 'killed').stat().st_mtime:.1f} s after the kill")
+    assert file.stat().st_size > 2e9 and torch.load(file, mmap=True)["global_step"] == 1
+    file.unlink()

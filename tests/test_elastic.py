@@ -1,5 +1,10 @@
 """Under torchrun, the launcher decides how many ranks there are."""
 
+import os
+import re
+import signal
+import subprocess
+import time
 from types import SimpleNamespace
 
 import lightning
@@ -10,8 +15,10 @@ import torch.distributed as dist
 import fusedcomm
 from fusedcomm.lightning.private.elastic import follow_torchrun
 from tests.jobs import Jobs, train
+from tests.launchers import run_commands
 from tests.models import Net, assert_replicas_match, launch
-from tests.programs import ROOT, python
+from tests.programs import ROOT
+from tests.ranks import free_port
 
 
 def _unequal_hosts(rank):
@@ -84,9 +91,72 @@ def test_each_rank_gets_a_device_of_its_own_or_an_error(monkeypatch, chosen, pre
 
 
 def test_a_restarted_group_goes_on_and_reads_nothing_of_the_last_one(pools, tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    job = ["--nproc-per-node=2", "--max-restarts=1", "-m", "tests.apps.elastic", tmp_path]
-    python(*torchrun, *job, cwd=ROOT, limit=120)
+    torchrun = ["torchrun", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+    run_commands([([*torchrun, str(ROOT / "tests/apps/elastic.py"), str(tmp_path)], {})], tmp_path)
     replicas, seen = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True)
     assert [step for _, step, _ in seen[0]] == [3, 4, 5]
     assert_replicas_match(replicas, Jobs(pools, tmp_path).alone(2, Net))
+
+
+class LosesARank(Net):
+    def on_train_batch_start(self, *_):
+        if (self.global_rank, self.global_step) == (1, 3):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def on_save_checkpoint(self, checkpoint):
+        time.sleep(0.3)  # for the launcher's SIGTERM
+
+
+def test_a_rescue_outlasts_the_launcher_of_forked_ranks(tmp_path):
+    def main(_):
+        del os.environ["LOCAL_RANK"], os.environ["RANK"], os.environ["WORLD_SIZE"]
+        with pytest.raises(torch.multiprocessing.ProcessExitedException, match="SIGKILL"):
+            train(LosesARank(), tmp_path, 2, {"start_method": "fork", "rescue": tmp_path})
+
+    launch(1, main)
+    assert [torch.load(file)["global_step"] for file in tmp_path.glob("rescue-*")] == [3]
+
+
+# These note what they are asked to run. Two nodes are the fewest that the manual's jobs accept.
+STAND_INS = r"""
+set -eu
+note() { echo "${TORCH_DISABLE_SHARE_RDZV_TCP_STORE:-0} ${SLURM_PROCID:--} $*"; }
+python() { note python "$@"; }
+torchrun() { note torchrun "$@"; }
+scontrol() { [ "$*" = "show hostnames node[1-2]" ] && printf 'first-host\nsecond-host\n'; }
+srun() {
+    while [[ $1 == --no-kill || $1 == --kill-on-bad-exit=0 ]]; do shift; done
+    SLURM_PROCID=0 "$@"
+}
+SLURM_JOB_NODELIST='node[1-2]' SLURM_JOB_ID=7
+"""
+
+
+def commands_of_the_manual():
+    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("rescue", "long-runs"))
+    scripts = re.findall(r"```sh\n(.*?)```", pages, re.S) + re.findall(r"\n    (python .*)", pages)
+    shell = (subprocess.check_output(["bash", "-c", STAND_INS + s], timeout=10) for s in scripts)
+    return [line for output in shell for line in output.decode().splitlines() if "train.py" in line]
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_the_commands_of_the_manual_train(tmp_path, number):
+    import examples.digits  # noqa: F401  once, for all ranks
+
+    lines = commands_of_the_manual()
+    assert len(lines) == 5
+    line = lines[number].replace("first-host:29400", f"127.0.0.1:{free_port()}")
+    hosts = 2 if "--nnodes" in line else 1
+    line = re.sub(r"(per-node |devices=)\d+", rf"\g<1>{2 // hosts}", line)  # two ranks are enough
+    own_store, task, *words = line.replace("train.py", str(ROOT / "train.py")).split()
+    words += ["trainer.max_steps=1", "+trainer.limit_val_batches=0"]
+    words += ["strategy.start_method=fork"] * (words[0] == "python")
+
+    def environment(host):
+        slurm = {"SLURM_NTASKS": "2", "SLURM_PROCID": str(host), "SLURM_JOB_NAME": "job"}
+        return {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": own_store} | (slurm if task != "-" else {})
+
+    run_commands([(words, environment(host)) for host in range(hosts)], tmp_path)
+    saved = torch.load(tmp_path / "outputs/checkpoints/last.ckpt")
+    assert (saved["global_step"], saved["fusedcomm"]["world_size"]) == (1, 2)
+    assert (tmp_path / "outputs/rescue").is_dir() == ("rescue" in line.partition("train.py")[2])
