@@ -28,9 +28,9 @@ train: $(VENV)/fusedcomm-train $(NATIVE)
 	@echo 'Starting the ranks, each of which first imports torch and Lightning:'
 	$(BIN)/python train.py +strategy=fusedcomm trainer.devices=8 $(ARGS)
 
-# Two files at a time, since tests spend much of theirs waiting. A file keeps its pools of ranks.
+# Three files at a time, since tests spend much of theirs waiting. A file keeps its pools of ranks.
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The suite in an environment of its own: make test-torch TORCH=2.11
 test-torch:
