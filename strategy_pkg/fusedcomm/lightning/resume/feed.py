@@ -132,6 +132,7 @@ class Feed:
                 inexact += source.seek_dealt(entry, passes, size or 0, live)
             else:
                 inexact += source.seek(entry, plan.same_places, live)
+                source.resumed = None if live else entry
         self._placed = live
         self.hold(False)
         return inexact

@@ -154,8 +154,9 @@ class Indexed(Source):
         taken, saved = entry["taken"], entry.get("pass") or {}
         if not live:
             if saved and self.parts.stateful:  # which leaves the samplers as they were left
-                repeat(self._begin, self.parts, saved if own else _beginning(saved), taken)
-                entry = entry if own else entry | {"states": None}  # of a pass of another length
+                if not own:  # the pass had other items, and another length
+                    entry |= {"pass": _beginning(saved), "states": None}
+                repeat(self._begin, self.parts, entry["pass"], taken)
             self._start_at(entry, own, None, taken, 0)
             return self._workers_lost(entry, own)
         # The workers take their turns from the first one on, so a few batches may be loaded again.

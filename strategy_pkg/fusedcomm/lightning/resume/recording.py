@@ -138,7 +138,9 @@ def _entry(
         point.in_epoch or (point.stage == "epoch_end" and bool(_owed(run, point)))
     )
     described = [
-        source.describe(cursor, finished=not goes_on_reading(point))
+        (cursor.resumed, [])
+        if cursor.resumed
+        else source.describe(cursor, finished=not goes_on_reading(point))
         for source, cursor in zip(bookmark.sources, bookmark.cursors, strict=True)
     ]
     entry = {

@@ -18,6 +18,7 @@ class Cursor(NamedTuple):
     begun: bool  # whether that had yielded anything, if only to a worker
     last: Any
     more: dict[str, Any]
+    resumed: Saved | None  # the entry of a pass that had ended, until the next one begins
 
 
 class Source(Iterator[Any]):
@@ -27,6 +28,7 @@ class Source(Iterator[Any]):
         self.seed: int | None = None  # with which all ranks begin a pass, if they are to
         self.held = False  # a resumed run reads nothing until it has found its place
         self.drew = False  # whether loading a batch has taken from this process's random streams
+        self.resumed: Saved | None = None
         self._pass: Pass | None = None
         self._batches: Iterator[Any] | None = None
         self._placed = False
@@ -42,7 +44,7 @@ class Source(Iterator[Any]):
         else:
             self.passes += 1
             self._batches = self._open()
-            self.taken = 0
+            self.taken, self.resumed = 0, None
         return self
 
     def __next__(self) -> Any:
@@ -68,7 +70,9 @@ class Source(Iterator[Any]):
         current = self._pass
         begun = current is not None and "first" in current.saved
         last = current.item(self.taken) if current else None
-        return Cursor(self.passes, self.taken, current, begun, last, self._more(lasting))
+        return Cursor(
+            self.passes, self.taken, current, begun, last, self._more(lasting), self.resumed
+        )
 
     def describe(self, cursor: Cursor, finished: bool) -> tuple[Saved, list[str]]:
         """This rank's entry in the record, and what a resume from it cannot make exact."""
