@@ -296,7 +296,10 @@ def resume(pools, case, folder, ddp=(False, False), saved=None):
     said = []
     for size in case.sizes[1:-1]:
         case = replace(case, at=case.at + case.gap)
-        said += run(size, "legs", True, True, ddp[1])[0][1]
+        _, warned, has_file = run(size, "legs", True, True, ddp[1])[0]
+        if not has_file:  # it ran to its end, where Lightning removes a file saved on an exception
+            return None
+        said += warned
     last = run(case.sizes[-1], "legs", True, False, ddp[1])
     # Buffers are each rank's own only if it is told to keep them.
     ranks = len(whole) if len(set(case.sizes)) == 1 and "own" in str(case.parts) else 1
