@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import shutil
 import signal
 import warnings
@@ -357,5 +358,9 @@ def check(pools, case, folder):
     if quiet != case:
         verdict = check(pools, quiet, folder / "quiet")
         return verdict if "further" in verdict else "warned, and nearer without its noise"
-    assert "dealt anew" in outcome.warnings[0], (case, outcome, theirs)
-    return "warned, and further off on other data"
+    assert re.search("dealt anew|Keeping the global batch", outcome.warnings[0]), (
+        case,
+        outcome,
+        theirs,
+    )
+    return "warned, and further off on other batches"

@@ -43,6 +43,9 @@ EXACT = {
     "the same, with workers": Case(loader="stream in workers", at=2, sizes=(2,) * 3, gap=2),
     "twice in one validation": Case((), "own position", "on_validation_batch_end", 2, (2, 2, 2)),
     "twice, with a state to use up": Case((), "own loader", "on_validation_batch_end", 2, (2,) * 3),
+    "twice, before SWA takes up its state": Case(
+        ("swa",), way="on_train_epoch_start", at=8, sizes=(2,) * 3, gap=1
+    ),
     "a loss that is a sum": Case(("sum",), sizes=(4, 2, 1)),
     "a loss that compares samples": Case(("contrast",), sizes=(3, 1)),
     "sharded gradients": Case(("accumulation",), sizes=(2, 3), strategy={"shard_gradients": True}),

@@ -105,6 +105,12 @@ class Checkpoints(Base):
             type(data).__qualname__ in checkpoint or is_users(module, "on_load_checkpoint"),
             [(owner, name) for owner, name in loaded if is_users(owner, "on_load_checkpoint")],
         )
+        states = checkpoint.get("callbacks", {})
+        for callback in trainer.callbacks:
+            if left := own_state.not_taken_up(
+                states.get(callback.state_key), callback.state_dict()
+            ):
+                trainer.strategy.run.deferred[callback.state_key] = left
         trainer.strategy.run.feed.hold(True)
         trainer.fit_loop._combined_loader = None  # in case setup() has asked for it
 

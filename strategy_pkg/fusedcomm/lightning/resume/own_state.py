@@ -44,6 +44,18 @@ def personal(checkpoint: dict[str, Any]) -> dict[Path, Any]:
     return {path: leaf for path, leaf in leaves(theirs) if path and leaf is not None}
 
 
+def not_taken_up(loaded: Any, state: Any) -> dict[str, Any]:
+    """What a callback has loaded and does not save yet, as SWA does not until an epoch starts."""
+    if not (isinstance(loaded, dict) and isinstance(state, dict)):
+        return {}
+    blank = [k for k, value in state.items() if value is None or (type(value) is int and not value)]
+    return {
+        key: loaded[key]
+        for key in blank
+        if digest(loaded.get(key, state[key])) != digest(state[key])
+    }
+
+
 def written_digests(checkpoint: dict[str, Any], paths: set[Path]) -> dict[Path, int | None]:
     return {path: digest(_look_up(checkpoint, path)) for path in paths}
 

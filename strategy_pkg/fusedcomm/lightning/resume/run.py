@@ -79,6 +79,7 @@ class Run:
         self.resumed: Record | None = None  # until the first optimizer step after it
         self.batched_like: Record | None = None  # for loaders that are made again later
         self.loaded: list[tuple[Any, str]] = []
+        self.deferred: dict[str, dict[str, Any]] = {}  # by callback, for as long as `resumed`
         self.holds_gradients = False  # which the next batch must add to, not clear
         self.accumulation_setting: int = trainer.accumulate_grad_batches
         self.batches_per_epoch: float | None = None
@@ -150,7 +151,7 @@ class Run:
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self.position.optimizer_stepped()
-        self.resumed = None
+        self.resumed, self.deferred = None, {}
         if not self.module.automatic_optimization:
             self.applied.note(optimizer)
 
@@ -200,6 +201,9 @@ class Run:
         if not (deep or self._stateful or trainer.datamodule is not None):
             return {}
         parts: dict[Any, Any] = {"callbacks": {c.state_key: c.state_dict() for c in self._stateful}}
+        for key in self.deferred.keys() & parts["callbacks"].keys():
+            state = parts["callbacks"][key]
+            parts["callbacks"][key] = state | own_state.not_taken_up(self.deferred[key], state)
         if trainer.datamodule is not None:
             parts[type(trainer.datamodule).__qualname__] = trainer.datamodule.state_dict()
         if deep:
