@@ -42,7 +42,8 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(json.dumps({"collectives": timed, "steps": trained}))
     (args.out / "results.md").write_text(tables, encoding="utf-8")
-    report.plot(timed, trained, args.out / "results.png")
+    report.plot_collectives(timed, args.out / "results.png")
+    report.plot_steps(trained, args.out / "steps.png")
 
 
 main()

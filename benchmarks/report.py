@@ -39,12 +39,12 @@ def steps_table(rows: list[Row]) -> str:
     return _table(["Ranks", "Model", "Contender", "Step, ms", "Peak memory, MiB"], lines)
 
 
-def plot(collectives: list[Row], steps: list[Row], path: Path) -> None:
+def plot_collectives(collectives: list[Row], path: Path) -> None:
     """The fewest ranks and the first dtype that were measured."""
     first = [r for r in collectives if r["name"] != "fused"]
     first = [r for r in first if (r["ranks"], r["dtype"]) == (first[0]["ranks"], first[0]["dtype"])]
-    names, models = list(dict.fromkeys(row["name"] for row in first)), steps[:3]
-    rows = max(1, -(-(len(names) + len(models)) // 3))
+    names = list(dict.fromkeys(row["name"] for row in first))
+    rows = max(1, -(-len(names) // 3))
     figure = Figure(figsize=(14, 3.6 * rows), layout="constrained")
     colours: dict[str, str] = {}
     for number, name in enumerate(names, 1):
@@ -59,13 +59,23 @@ def plot(collectives: list[Row], steps: list[Row], path: Path) -> None:
             axes.loglog(*zip(*points, strict=True), marker=".", color=colour, label=who)
         axes.set(title=f"{name}, {cases[0]['ranks']} ranks", xlabel="bytes", ylabel="µs")
         axes.legend(fontsize="x-small", loc="upper left")
-    for number, row in enumerate(models, len(names) + 1):
-        axes = figure.add_subplot(rows, 3, number)
-        bars = {who: timing["median"] * 1e3 for who, timing in reversed(row["seconds"].items())}
-        shades = ["C0" if who.startswith("fusedcomm") else "C7" for who in bars]
-        axes.barh(list(bars), list(bars.values()), color=shades)
-        axes.set(title=f"{row['name']} step, {row['ranks']} ranks", xlabel="ms")
     figure.savefig(path, dpi=80)
+
+
+def plot_steps(steps: list[Row], path: Path) -> None:
+    models = steps[:4]
+    figure = Figure(figsize=(1.4 + 2.2 * len(models), 1.5), layout="constrained")
+    for number, row in enumerate(models, 1):
+        axes = figure.add_subplot(1, len(models), number)
+        shown = {"fusedcomm": "C0", "tuned ddp": "0.55", "ddp": "0.8"}
+        times = [row["seconds"][who]["median"] * 1e3 for who in shown]
+        axes.bar_label(axes.barh(list(shown), times, color=list(shown.values())), fmt=" {:,.0f}")
+        axes.set(xticks=[], xlim=(0, 1.3 * max(times)))
+        axes.set_title(f"{row['name']}, ms a step", loc="left", fontsize="medium")
+        axes.tick_params(left=False, labelleft=number == 1)
+        axes.invert_yaxis()
+        axes.set_frame_on(False)
+    figure.savefig(path, dpi=100)
 
 
 def _spread(timing: dict[str, float] | None, unit: float) -> str:
