@@ -21,7 +21,7 @@ NATIVE := $(BUILD)/compiled
 # Shows what a command has printed only if it fails.
 QUIETLY := >$(VENV)/fusedcomm.log 2>&1 || { cat $(VENV)/fusedcomm.log; exit 1; }
 
-.PHONY: train test test-torch soak chaos stress bench wheel install lint format clean FORCE
+.PHONY: train test test-torch soak manual-check chaos stress bench wheel install lint format clean FORCE
 .NOTPARALLEL:
 
 train: $(VENV)/fusedcomm-train $(NATIVE)
@@ -41,6 +41,10 @@ test-torch:
 
 soak: install
 	$(BIN)/python -m pytest tests/soak.py -s $(ARGS)
+
+# Without the suite's settings, so that each command meets what a user's would.
+manual-check: install
+	$(BIN)/python -m pytest --noconftest tests/manual.py -s -rs $(ARGS)
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -18,10 +18,14 @@ from tests.ranks import Pool
 ROOT = Path(__file__).parents[1]
 
 
-def python(*arguments, cwd=None, env=None, succeeds=True, limit=280):
+def python(*arguments, **how):
+    return run(sys.executable, *arguments, **how)
+
+
+def run(*command, cwd=None, env=None, succeeds=True, limit=280):
     """The program's output, once it and every process that it started have ended."""
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [*map(str, command)],
         cwd=cwd,
         env=os.environ | (env or {}),
         stdout=subprocess.PIPE,
