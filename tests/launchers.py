@@ -18,14 +18,14 @@ _FORKING = {
 }
 
 
-def run_commands(commands, cwd):
-    """Each is the words of a `python` or `torchrun` command and its environment."""
+def run_commands(commands):
+    """All at once. Each is the words of a `python` or `torchrun`, an environment and a folder."""
     with Pool(len(commands), backend=None) as pool:
-        pool.run(_run, commands, cwd)
+        pool.run(_run, commands)
 
 
-def _run(number, commands, cwd):
-    (program, *arguments), environment = commands[number]
+def _run(number, commands):
+    (program, *arguments), environment, cwd = commands[number]
     for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT":
         del os.environ[name]
     os.environ.update(environment | _FORKING)

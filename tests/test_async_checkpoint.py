@@ -5,12 +5,14 @@ import os
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
+from fusedcomm.lightning.resume.durable import write_durably
 from fusedcomm.lightning.resume.staging import Staging
 from tests.jobs import train
 from tests.models import Net, assert_same
@@ -61,8 +63,14 @@ def steps_in(folder):
 
 
 def _save_every_step(rank, folder, strategy):
-    keeper = ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1, save_last=True)
-    train(Net(), folder, 2, strategy, callbacks=keeper)
+    keeper = ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1, save_last="link")
+
+    def write_late(*args):
+        time.sleep(0.05 * ("async_checkpoint" in strategy))  # for the next step to change things
+        write_durably(*args)
+
+    with mock.patch("fusedcomm.lightning.resume.files.write_durably", write_late):
+        train(Net(), folder, 2, strategy, callbacks=keeper)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

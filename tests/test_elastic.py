@@ -92,7 +92,7 @@ def test_each_rank_gets_a_device_of_its_own_or_an_error(monkeypatch, chosen, pre
 
 def test_a_restarted_group_goes_on_and_reads_nothing_of_the_last_one(pools, tmp_path):
     torchrun = ["torchrun", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
-    run_commands([([*torchrun, str(ROOT / "tests/apps/elastic.py"), str(tmp_path)], {})], tmp_path)
+    run_commands([([*torchrun, str(ROOT / "tests/apps/elastic.py"), str(tmp_path)], {}, tmp_path)])
     replicas, seen = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True)
     assert [step for _, step, _ in seen[0]] == [3, 4, 5]
     assert_replicas_match(replicas, Jobs(pools, tmp_path).alone(2, Net))
@@ -139,24 +139,29 @@ def commands_of_the_manual():
     return [line for output in shell for line in output.decode().splitlines() if "train.py" in line]
 
 
-@pytest.mark.parametrize("number", range(5))
-def test_the_commands_of_the_manual_train(tmp_path, number):
-    import examples.digits  # noqa: F401  once, for all ranks
-
-    lines = commands_of_the_manual()
-    assert len(lines) == 5
-    line = lines[number].replace("first-host:29400", f"127.0.0.1:{free_port()}")
+def on_two_ranks(line, folder):
+    """The line as a command for each host, on loopback, and for one step."""
     hosts = 2 if "--nnodes" in line else 1
-    line = re.sub(r"(per-node |devices=)\d+", rf"\g<1>{2 // hosts}", line)  # two ranks are enough
-    own_store, task, *words = line.replace("train.py", str(ROOT / "train.py")).split()
+    line = line.replace("first-host:29400", f"127.0.0.1:{free_port()}")
+    line = re.sub(r"(per-node |devices=)\d+", rf"\g<1>{2 // hosts}", line)
+    own_store, task, *words = line.split()
+    words[words.index("train.py")] = str(ROOT / "train.py")
     words += ["trainer.max_steps=1", "+trainer.limit_val_batches=0"]
     words += ["strategy.start_method=fork"] * (words[0] == "python")
-
-    def environment(host):
+    folder.mkdir()
+    for host in range(hosts):
         slurm = {"SLURM_NTASKS": "2", "SLURM_PROCID": str(host), "SLURM_JOB_NAME": "job"}
-        return {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": own_store} | (slurm if task != "-" else {})
+        environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": own_store}
+        yield words, environment | (slurm if task != "-" else {}), folder
 
-    run_commands([(words, environment(host)) for host in range(hosts)], tmp_path)
-    saved = torch.load(tmp_path / "outputs/checkpoints/last.ckpt")
-    assert (saved["global_step"], saved["fusedcomm"]["world_size"]) == (1, 2)
-    assert (tmp_path / "outputs/rescue").is_dir() == ("rescue" in line.partition("train.py")[2])
+
+def test_the_commands_of_the_manual_train(tmp_path):
+    import examples.digits  # noqa: F401  once, for all ranks
+
+    jobs = {tmp_path / str(n): line for n, line in enumerate(commands_of_the_manual())}
+    assert len(jobs) == 5
+    run_commands([each for folder, line in jobs.items() for each in on_two_ranks(line, folder)])
+    for folder, line in jobs.items():
+        saved = torch.load(folder / "outputs/checkpoints/last.ckpt")
+        assert (saved["global_step"], saved["fusedcomm"]["world_size"]) == (1, 2), line
+        assert (folder / "outputs/rescue").is_dir() == ("strategy.rescue" in line), line

@@ -161,7 +161,7 @@ def optimizer_states(file):
 
 
 class Reports(Large):
-    """Saves the state that it was given, and the weights after one step from there."""
+    """Saves its state before each batch, and so also that which it was given."""
 
     def on_train_batch_start(self, *_):
         self.trainer.save_checkpoint(f"{self.trainer.default_root_dir}/{self.global_step}.pt")
