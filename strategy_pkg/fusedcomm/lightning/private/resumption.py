@@ -15,7 +15,7 @@ from torch.optim import LBFGS
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.lightning.private import hooks, progress
 from fusedcomm.lightning.private.names import lightning
-from fusedcomm.lightning.resume import randomness, restoring, undo
+from fusedcomm.lightning.resume import own_state, randomness, restoring, undo
 from fusedcomm.lightning.resume.plan import World, choose_deal, choose_turns, plan
 from fusedcomm.lightning.resume.recording import goes_on_reading
 from fusedcomm.lightning.resume.run import Resuming, Run, has_own_statistics
@@ -87,6 +87,8 @@ class Resumption:
         progress.set_counters(self.trainer, self.point)
         run.feed.use(self.plan.deal)
         restoring.restore_flags(run, self.record)
+        # Now as well as in `go_on`, which a run that has no epoch left never reaches.
+        own_state.restore_tensors(run.module, self.own.get("tensors", {}))
         self.load_validation_data()
         latest = {k: v.to(run.module.device) for k, v in self.own.get("latest", {}).items()}
         self.trainer._logger_connector._callback_metrics |= latest
