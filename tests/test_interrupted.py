@@ -47,6 +47,7 @@ EXACT = {
         ("swa",), way="on_train_epoch_start", at=8, sizes=(2,) * 3, gap=1
     ),
     "no epoch left": Case(("own parameter",), way="on_train_epoch_end", at=18),
+    "an accumulation that a hook cuts short": Case(("accumulation", "skips"), at=3),
     "a loss that is a sum": Case(("sum",), sizes=(4, 2, 1)),
     "a loss that compares samples": Case(("contrast",), sizes=(3, 1)),
     "sharded gradients": Case(("accumulation",), sizes=(2, 3), strategy={"shard_gradients": True}),

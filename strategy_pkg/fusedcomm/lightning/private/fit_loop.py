@@ -149,6 +149,7 @@ class FitLoop(Base):
                 resumption.go_on()
                 if self.done:  # as a hook that was still owed may decide
                     raise StopIteration
+            run.holds_gradients = False  # of an accumulation that a hook has cut short
             run.position.epoch_starts()
             self.trainer._signal_connector.act_together()
             progress.raise_if_terminated(self.trainer)

@@ -47,7 +47,6 @@ def advance_in_turns(loop: Any, fetcher: Any) -> None:
                 output = _train(loop, batch, batch_idx, weight, last)
             if weight or not trained:
                 trained = [*(trained if joins else ()), (output, batch, weight)]
-    strategy.run.holds_gradients &= not (started and ends_epoch)
 
     progress.increment_processed()
     loop.update_lr_schedulers("step", update_plateau_schedulers=False)
