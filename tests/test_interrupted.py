@@ -41,6 +41,7 @@ EXACT = {
     ),
     "twice in one pass of torchdata's": Case(loader="stateful stream", at=2, sizes=(2,) * 3, gap=2),
     "the same, with workers": Case(loader="stream in workers", at=2, sizes=(2,) * 3, gap=2),
+    "a kept position, in an epoch's first batch": Case((), "own position", "on_after_backward", 7),
     "twice in one validation": Case((), "own position", "on_validation_batch_end", 2, (2, 2, 2)),
     "twice, with a state to use up": Case((), "own loader", "on_validation_batch_end", 2, (2,) * 3),
     "twice, before SWA takes up its state": Case(

@@ -122,6 +122,8 @@ class Pass(Iterator[Any]):
     def describe(self, begun: bool, last: Any) -> Saved:
         """`begun` says whether the first item had been read, and `last` is the latest one used."""
         saved = dict(self.saved) if begun else {k: self.saved[k] for k in ("start", "states")}
+        if not begun and "first" in self.saved and self._parts.stateful:
+            saved["coming"] = {name: self.saved[name] for name in ("before_first", "first")}
         for name in {"states", "after_first"} & set(saved):
             saved[name] = self._parts.for_file(saved[name])
         return saved | {"last": None if last is None else self._digest(last)}
@@ -157,15 +159,29 @@ def repeat(begin: Callable[[], Pass], parts: Parts, saved: Saved, count: int) ->
     One whose very first item is another skips nothing, since it may have found its place by
     itself. The caller has to restore the random streams.
     """
-    tries = [(saved.get("states"), 0)]
-    if saved.get("after_first") and saved.get("last") is not None and count > 1:
-        # Before its first item, a sampler's state may still be that of the pass before.
-        tries += [(saved["after_first"], 1), *tries]
-    for states, done in tries:
+    saved = dict(saved)
+    coming = saved.pop("coming", {})
+    evidence = saved | coming
+
+    def start(states: list[Any] | None, use_up: bool) -> Pass:
         parts.load(states)
+        if use_up:
+            next(begin(), None)
         randomness.restore(saved.get("start") or randomness.capture(), parts.generators)
-        again = begin()
-        if again.replay(saved, done, count):
+        return begin()
+
+    # Before its first item, a sampler's state may still be that of the pass before. Loading that
+    # makes some skip in their next pass, so one pass may have to use the load up.
+    tries = [(saved.get("states"), False, 0)]
+    if saved.get("after_first") and saved.get("last") is not None and count > 1:
+        tries.append((saved["after_first"], False, 1))
+    if parts.stateful and "first" in evidence:
+        tries += [(saved.get("states"), True, 0), tries[0]]
+    for states, use_up, done in tries:
+        again = start(states, use_up)
+        if again.replay(evidence, done, count):
+            if coming:  # the first item must be drawn when its time comes
+                again = start(states, use_up)
             again.saved |= saved
             return again, True
     return again, False
