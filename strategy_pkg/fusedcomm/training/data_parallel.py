@@ -27,7 +27,7 @@ from fusedcomm.training.replica import (
     replicated_parameters,
     sparse_parameters,
 )
-from fusedcomm.training.routes import Route
+from fusedcomm.training.routes import Route, new_channels
 from fusedcomm.training.scatter_route import ScatterRoute
 from fusedcomm.training.scattered_step import ScatteredStep
 from fusedcomm.training.sharding import ShardedStep
@@ -55,7 +55,7 @@ class DataParallel:
             self.reducer = Reducer(HookRoute(comm, options, hold))
         elif options.op != "adasum":
             route = ScatterRoute if options.shard_gradients else Route
-            self.reducer = Reducer(route(comm, comm.new_channel(), options))
+            self.reducer = Reducer(route(comm, new_channels(comm, module.parameters()), options))
         self.follow_module()
         if options.broadcast_buffers or options.forward_sync_buffers is not None:
             self._buffers.broadcast()
@@ -145,8 +145,9 @@ class DataParallel:
     def close(self) -> None:
         if self.reducer is not None:
             self.reducer.close()
-            if self.reducer.route.channel is not self.comm:
-                self.reducer.route.channel.close()
+            for channel in self.reducer.route.channels:
+                if channel is not self.comm:
+                    channel.close()
         while self._kinds:
             self._kinds.pop().close()
 

@@ -46,6 +46,6 @@ def warn_not_finite(route: Route, mine: list[str]) -> None:
 
 
 def _fail(route: Route, reason: str) -> NoReturn:
-    route.channel.abort(reason)
-    route.comm.abort(reason)
+    for channel in *route.channels, route.comm:
+        channel.abort(reason)
     raise CommError(reason)

@@ -26,7 +26,7 @@ class HookRoute(Route):
     sends_all = True
 
     def __init__(self, comm: Communicator, options: Options, hold: bool) -> None:
-        super().__init__(comm, comm, options)
+        super().__init__(comm, [comm], options)
         hook, wrapper = options.ddp_comm_hook, options.ddp_comm_wrapper
         self._hook = hook if wrapper is None else wrapper(hook)
         self._hold = hold

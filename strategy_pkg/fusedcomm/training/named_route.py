@@ -38,7 +38,7 @@ class NamedRoute(Route):
         # Buckets cast while they pack, which leaves the op nothing to do.
         halves = compression.option if isinstance(compression, Cast) else None
         self._compression = Compression.none if isinstance(compression, Cast) else compression
-        super().__init__(team.comm, team.engine.channel, Options(op=op, compression=halves))
+        super().__init__(team.comm, [team.engine.channel], Options(op=op, compression=halves))
         self.engine, self._name = team.engine, f"optimizer {next(team.optimizer_numbers)}"
         self._predivide, self._groups, self._convention = predivide, groups, convention
         self._dense_compression = compression if sparse_as_dense else None

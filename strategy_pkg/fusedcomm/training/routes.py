@@ -1,7 +1,7 @@
 """What becomes of a full bucket, and how the rest of a reduction travels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import torch
@@ -17,12 +17,22 @@ from fusedcomm.training.buckets import Bucket, Scale, plan_buckets
 _FIRST_WIRE_MB = 1.0
 
 
+def new_channels(comm: Communicator, parameters: Iterable[Tensor]) -> list[Communicator]:
+    """A collective. The channels for the buckets of these parameters.
+
+    A channel runs one call at a time, and between hosts a call leaves the wire idle at its start
+    and at its end. With two channels, the next bucket fills those gaps.
+    """
+    wired = comm.spans_hosts and not any(map(on_device, parameters))
+    return [comm.new_channel() for _ in range(1 + wired)]
+
+
 class Route:
     """The reducer calls `begin`, `start` for each bucket in order, `agree`, and `finish`.
 
     Buckets that were not full in time start after `agree`, unless the route `sends_all`.
 
-    This route is an allreduce. Its buckets have a channel of their own, so that backward may make
+    This route is an allreduce. Its buckets have channels of their own, so that backward may make
     other calls between them. Its flags go in order with the user's own collectives, so that a rank
     that has strayed into another call causes an error that names both calls, and not a hang.
     """
@@ -30,9 +40,16 @@ class Route:
     sends_all = False  # whether a rank starts every bucket without asking which ones were used
     sums_again = False  # whether a gradient that is already a sum enters the next from every rank
 
-    def __init__(self, comm: Communicator, channel: Communicator, options: Options) -> None:
-        self.comm, self.channel, self.options = comm, channel, options
-        self.op = cast(Op, options.op)
+    def __init__(
+        self, comm: Communicator, channels: Sequence[Communicator], options: Options
+    ) -> None:
+        """Buckets take the `channels` in turns, and everything else takes the first."""
+        self.comm, self.channels, self.channel = comm, channels, channels[0]
+        self.options, self.op = options, cast(Op, options.op)
+
+    def channel_of(self, bucket: Bucket) -> Communicator:
+        turn = 0 if on_device(bucket.flat) else bucket.number % len(self.channels)
+        return self.channels[turn]
 
     def plan(self, parameters: Sequence[Tensor], members: list[int]) -> list[list[int]]:
         """Groups these indices into buckets, in their order of starting."""
@@ -61,7 +78,7 @@ class Route:
 
     def start(self, bucket: Bucket) -> Handle:
         """Begins to reduce the bucket's buffer in place."""
-        return self.channel.allreduce(
+        return self.channel_of(bucket).allreduce(
             [bucket.flat], self.op_for(bucket), bucket.label, blocking=False
         )
 
@@ -76,7 +93,7 @@ class Route:
     def finish(self, bucket: Bucket, positions: list[int], scale: Scale, misplaced: bool) -> None:
         """Hands on the gradients at these positions. `misplaced` is the same on all ranks."""
         if misplaced:
-            bucket.relocate(self.channel)
+            bucket.relocate(self.channel_of(bucket))
         bucket.unpack(positions, scale)
 
     def allreduce(self, tensors: list[Tensor], op: Op, label: str) -> None:

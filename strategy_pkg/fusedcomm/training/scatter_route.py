@@ -37,16 +37,17 @@ class ScatterRoute(Route):
         if self._stays(bucket):
             return DONE
         shards = self.step.shards(bucket)
-        return self.channel.reduce_scatter(
+        return self.channel_of(bucket).reduce_scatter(
             shards[self.comm.rank], shards, self.op_for(bucket), bucket.label, blocking=False
         )
 
     def finish(self, bucket: Bucket, positions: list[int], scale: Scale, misplaced: bool) -> None:
         if self.step is None:
             return super().finish(bucket, positions, scale, misplaced)
+        channel = self.channel_of(bucket)
         if misplaced:
-            bucket.relocate(self.channel)
-        peers = self.channel.counterparts(bucket.flat) if self._stays(bucket) else None
+            bucket.relocate(channel)
+        peers = channel.counterparts(bucket.flat) if self._stays(bucket) else None
         return self.step.receive(bucket, positions, scale, peers)
 
     def frees_gradients(self, bucket: Bucket) -> bool:

@@ -43,6 +43,7 @@ class Feed:
         self.turns = 1  # without a deal: how many of the loaders' batches count as one
         self.common_seed: int | None = None  # for samplers that all ranks must begin alike
         self._before_read_ahead: Bookmark | None = None
+        self._even: bool | None = None  # whether this epoch is sure to end on all ranks together
         self._held = self._placed = self._warned = self._compared = False
 
     def open(self, loaders: list[Any]) -> None:
@@ -85,7 +86,7 @@ class Feed:
             deal = self.deal.next_epoch()
             own = deal.epochs == own_epochs(self._comm.size, self.shapes)
             self.use(None if own and not any(shape.draws for shape in self.shapes) else deal)
-        self._placed, self._before_read_ahead = False, None
+        self._placed, self._before_read_ahead, self._even = False, None, None
         seed = None if self._held else self.common_seed and self.common_seed + 1000 * epoch
         for source in self.sources:
             source.seed = seed
@@ -139,13 +140,23 @@ class Feed:
 
     def agree_on_end(self, batches_left: int) -> int:
         """A collective. The least of the ranks' counts, which include the present batch."""
-        if all(source.shape.strided for source in self.sources):
+        if self._even is None:
+            self._even = self._will_end_together()
+        if self._even:
             return batches_left
         heard = allgather_bytes(self._comm, bytes([batches_left]), "the next batch")
         counts = [count for (count,) in heard]
         if min(counts) < max(counts):
             self.warn_uneven([rank for rank, count in enumerate(counts) if count == min(counts)])
         return min(counts)
+
+    def _will_end_together(self) -> bool:
+        """A collective, which may save one in each batch of the epoch."""
+        if all(source.shape.strided for source in self.sources):
+            return True
+        mine = [(source.sure_length(), source.taken) for source in self.sources]
+        everyone = allgather_object(self._comm, mine, "the loaders' lengths")
+        return all(theirs == mine for theirs in everyone) and all(length for length, _ in mine)
 
     def warn_uneven(self, shortest: list[int]) -> None:
         if not self._warned:

@@ -121,6 +121,9 @@ class Indexed(Source):
         self._drawn: list[Saved] = []  # the passes behind the order that is being dealt
         self._skipped = 0  # batches of this pass that no worker was given
 
+    def sure_length(self) -> int | None:
+        return None if self.parts.stateful else length_of(self.loader)
+
     def set_seed(self, seed: int) -> None:
         self._sampler.sampler.seed = seed
         self.shape = replace(self.shape, seed=seed)
@@ -135,7 +138,8 @@ class Indexed(Source):
         entry, inexact = super().describe(cursor, finished)
         if None in entry["states"]:
             inexact.append("A sampler's state_dict holds objects that a checkpoint cannot.")
-        if cursor.current is not self._pass or cursor.taken != self.taken:
+        now = self._pass, self.taken, self._pass and self._pass.count
+        if (cursor.current, cursor.taken, cursor.more["keys"]) != now:
             entry["states"] = None  # it has moved on since
         entry["drawn"] = cursor.more["drawn"] if self._comm.rank == 0 else []
         workers, loaded, skipped, entry["started_with"] = cursor.more["workers"]
@@ -144,8 +148,8 @@ class Indexed(Source):
         count = cursor.taken - cursor.taken % workers.workers
         if finished and cursor.current is not None:
             count = cursor.current.count
-        now = batches_of_each(workers.workers, count - skipped)
-        entry["workers"] = workers.after([a + b for a, b in zip(loaded, now, strict=True)])
+        more = batches_of_each(workers.workers, count - skipped)
+        entry["workers"] = workers.after([a + b for a, b in zip(loaded, more, strict=True)])
         if entry["workers"] is None:
             inexact.append(_WORKERS_LOST)
         return entry, inexact
@@ -262,7 +266,8 @@ class Indexed(Source):
 
     def _more(self, lasting: bool) -> dict[str, Any]:
         workers = self._workers, self._loaded, self._skipped, self._started_with
-        return {"workers": workers, "drawn": list(self._drawn)}
+        keys = self._pass and self._pass.count
+        return {"workers": workers, "drawn": list(self._drawn), "keys": keys}
 
     def _own_keys(self) -> Iterator[Any]:
         self._pass, self._drawn = self._begin(), []

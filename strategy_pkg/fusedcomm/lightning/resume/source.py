@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fusedcomm.lightning.resume import randomness
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.passes import Parts, Pass, Saved
@@ -57,6 +59,10 @@ class Source(Iterator[Any]):
         self.drew |= before is not None and digest(randomness.capture()) != before
         self.taken += 1
         return batch
+
+    def sure_length(self) -> int | None:
+        """None where the user's code decides when a pass ends, whatever `len` says."""
+        return len(self.loader) if type(self.loader) in (list, tuple, Tensor) else None
 
     def begin_epoch(self) -> None:
         if not self._placed:
