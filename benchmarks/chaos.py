@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.kills import RANKS
+from benchmarks.kills import RANKS, STEPS_TO_VALIDATION
 from benchmarks.namespaces import ADDRESSES, LINK, make_hosts, python_on
 
 Event = dict[str, Any]
@@ -45,7 +45,8 @@ def train(folder: Path, kills: int, seed: int, overrides: Sequence[str]) -> list
             torchrun = f"""-m torch.distributed.run --nnodes=1:2 --nproc-per-node={RANKS[number]}
                 --max-restarts=1000 --rdzv-backend=c10d --rdzv-endpoint={ADDRESSES[0]}:{_PORT}
                 --rdzv-conf={_RENDEZVOUS} --local-addr={ADDRESSES[number]} train.py
-                +strategy=fusedcomm ckpt_path=last trainer.max_epochs=6"""
+                +strategy=fusedcomm ckpt_path=last trainer.max_epochs=6
+                +trainer.val_check_interval={STEPS_TO_VALIDATION}"""
             places = f"strategy.rescue='{own}'", f"hydra.run.dir='{own}'"
             return start(
                 number, *torchrun.split(), *places, f"trainer.callbacks=[{callback}]", *overrides
@@ -107,7 +108,7 @@ def main() -> None:
         f"{len(found)} kills, at most {most} step repeated for each, and the weights end "
         f"{distance:.1e} from the uninterrupted run's"
     )
-    sys.exit(most > 1 or not distance < 1e-5)
+    sys.exit(len(found) < given.kills or most > 1 or not distance < 1e-5)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 RANKS = 2, 2  # on each host
+STEPS_TO_VALIDATION = 4  # few, since each kill in validation needs one of its own
 _PLACES = "before a batch", "before backward", "before the update", "after a batch", "in validation"
 _LAST_STEP = 100
 
