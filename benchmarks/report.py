@@ -69,7 +69,8 @@ def plot_steps(steps: list[Row], path: Path) -> None:
         axes = figure.add_subplot(1, len(models), number)
         shown = {"fusedcomm": "C0", "tuned ddp": "0.55", "ddp": "0.8"}
         times = [row["seconds"][who]["median"] * 1e3 for who in shown]
-        axes.bar_label(axes.barh(list(shown), times, color=list(shown.values())), fmt=" {:,.0f}")
+        bars = axes.barh(list(shown), times, color=list(shown.values()))
+        axes.bar_label(bars, fmt=" {:,.1f}" if max(times) < 20 else " {:,.0f}")
         axes.set(xticks=[], xlim=(0, 1.3 * max(times)))
         axes.set_title(f"{row['name']}, ms a step", loc="left", fontsize="medium")
         axes.tick_params(left=False, labelleft=number == 1)

@@ -9,6 +9,7 @@ import torch
 from tests.programs import ROOT, run
 
 _COMMAND = r"(?:[A-Z_]+=\S+ )*(?:make|python|torchrun|mpirun|pip install|fusedcomm doctor)\b"
+_SET_UP = "make train"  # first, since it makes the clone's environment
 # Commands with a place for the reader's own words, and what runs them with some put in.
 _PATTERNS = {
     r"\$JOB": "tests/test_elastic.py",
@@ -31,12 +32,12 @@ def commands():
         found += re.findall(rf"^    ({_COMMAND}.*)", prose, re.MULTILINE)
         found += re.findall(rf"`({_COMMAND}[^`]*)`", prose)
     words = (command.partition(" #")[0].split() for command in found)
-    return list(dict.fromkeys(" ".join(each) for each in words if len(each) > 1))
+    whole = [" ".join(each) for each in words if len(each) > 1]
+    return list(dict.fromkeys([_SET_UP, *whole]))
 
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
-    """The first command, `make train`, sets up its environment."""
     folder = tmp_path_factory.mktemp("clone")
     subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
     return folder
