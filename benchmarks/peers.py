@@ -5,6 +5,7 @@ import importlib.util
 import mmap
 import os
 import subprocess
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -88,11 +89,11 @@ def bare_loop(folder: Path) -> Peer:
     dist.barrier()
     floor = ctypes.CDLL(str(library))
     floor.sum.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t]
-    descriptor = os.memfd_create("floor")
-    os.ftruncate(descriptor, floor.shared_bytes())
-    path = fusedcomm.broadcast_object(f"/proc/{os.getpid()}/fd/{descriptor}")
-    with open(path, "r+b") as file:
-        shared = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as own:
+        own.truncate(floor.shared_bytes())
+        with open(fusedcomm.broadcast_object(own.name), "r+b") as file:
+            shared = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+        dist.barrier()
 
     def peer(name: str, out: Tensor, given: Tensor) -> Call | None:
         usable = name == "allreduce" and out.dtype == torch.float32 and out.nbytes % 2**17 == 0

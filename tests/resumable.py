@@ -148,6 +148,7 @@ def train(job, path, resume):
             except Crash:
                 pass
         noise = ("many workers", "logging interval", "LeafSpec", "worker processes", "set_vital")
+        noise += ("use of fork()",)  # Python 3.12 and later, about a loader's workers
         said = [str(w.message) for w in caught if not any(n in str(w.message) for n in noise)]
         events = model.events + [("logged", step) for step in logger.steps]
         rest = events, model.rates, said, messages.ours()[1:2], trainer.callback_metrics
@@ -186,7 +187,7 @@ def assert_continued(whole, joined, tolerance=1e-5):
     assert sorted(joined.events) == sorted(whole.events)
     assert joined.rates == whole.rates
     assert_replicas_match(joined.weights, whole.weights[0], tolerance)
-    assert joined.warnings == []
+    assert joined.warnings == [], joined.warnings
 
 
 def per_epoch(seen):

@@ -66,7 +66,8 @@ CASES = {
 
 
 def check_against_ddp(rank, folder, case):
-    ours = train(Wide(), folder, 2, CASES[case]())
+    # A fused step rounds otherwise, and half precision would magnify that.
+    ours = train(Wide(), folder, 2, CASES[case]() | {"fuse_optimizer": False})
     assert_same(ours, train(Wide(), folder, 2, HookedDDP(**CASES[case]())), 1e-6)
     plain = train(Wide(), folder, 2)
     assert (ours["b.weight"] - plain["b.weight"]).abs().max() > 3e-6

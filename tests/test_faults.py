@@ -311,7 +311,8 @@ def test_a_rank_that_is_stopped_inside_a_call_is_said_to_be(hosts, tmp_path):
 @within_and_across_hosts
 def test_a_rank_that_waits_inside_another_call_is_not_said_to_be_stopped(hosts):
     def receive():
-        dist.irecv(torch.empty(1), 0).wait(timedelta(seconds=30))
+        time.sleep(0.4)  # or its own timeout might be the first to run out
+        dist.recv(torch.empty(1), 0)
 
     outcomes = after_start(hosts, receive, reduce, timeout=1, limit=10)
     assert_all_raise(outcomes, r"rank 3 did not arrive \(rank 3 last entered recv\)")
