@@ -28,7 +28,7 @@ PARTS = [
 ]
 # The parts and loaders that draw at random, or depend on what else is in a rank's batch.
 NOISY = "dropout", "own generator", "norm", "own buffers", "own parameter"
-NOISY += "augmented", "workers", "persistent"
+NOISY += "augmented", "workers", "persistent", "much in place"
 # Where the first run ends. Each is a hook, and whether the program saves there or is interrupted.
 SAVES = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_batch_start"]
 INTERRUPTS = ["on_after_backward", "optimizer_step", "on_validation_batch_end"]

@@ -56,6 +56,36 @@ class CountsEpochs(PairKeys):
         return iter(random.Random(self.calls).sample(range(COUNT), COUNT))
 
 
+class CountsFromNone(PairKeys):
+    def __init__(self):
+        self.calls = None
+
+    def __iter__(self):
+        self.calls = (self.calls or 0) + 1
+        return iter(random.Random(self.calls).sample(range(COUNT), COUNT))
+
+
+class ShufflesInPlace(PairKeys):
+    def __init__(self, order):
+        self.order = order
+
+    def __iter__(self):
+        np.random.shuffle(self.order)
+        return (int(index) % COUNT for index in self.order[:COUNT])
+
+
+class Buckets(PairKeys):
+    def __init__(self):
+        starts = range(0, COUNT, BATCH)
+        self.buckets = {at: list(range(at, at + BATCH)) for at in starts}
+        self.keys = list(starts)
+
+    def __iter__(self):
+        for each in self.keys, *self.buckets.values():
+            random.shuffle(each)
+        return (index for key in self.keys for index in self.buckets[key])
+
+
 class NumpyState(PairKeys):
     def __init__(self):
         self.order = np.arange(COUNT)
@@ -105,6 +135,15 @@ class Sharded(IterableDataset):
         return (data[index] for index in mine)
 
 
+class ShufflesItsFiles(Sharded):
+    def __init__(self, rank, size):
+        self.indices = list(range(rank, COUNT, size))
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return super().__iter__()
+
+
 class ReadsOn(Sharded):
     position = 0
 
@@ -152,7 +191,7 @@ def _place(data):
     return data.trainer.global_rank, data.trainer.world_size
 
 
-STREAMS = "stream", "stateful stream", "reads on", "stream in workers"  # which have no length
+STREAMS = "stream", "stateful stream", "reads on", "stream in workers", "files"  # with no length
 LOADERS = {
     "shuffled": lambda data: DataLoader(samples(COUNT), BATCH, shuffle=True),
     "uneven": lambda data: DataLoader(samples(COUNT - 5), BATCH, shuffle=True),
@@ -162,6 +201,12 @@ LOADERS = {
     "weighted": lambda data: _over(WeightedRandomSampler(torch.arange(1.0, COUNT + 1), COUNT)),
     "pair keys": lambda data: _over(PairKeys(), Scaled()),
     "counting": lambda data: _over(CountsEpochs()),
+    "counting from None": lambda data: _over(CountsFromNone()),
+    "in place": lambda data: _over(ShufflesInPlace(list(range(COUNT)))),
+    "array in place": lambda data: _over(ShufflesInPlace(np.arange(COUNT))),
+    "much in place": lambda data: _over(ShufflesInPlace(list(range(40_000)))),
+    "buckets": lambda data: _over(Buckets()),
+    "list": lambda data: _over(list(reversed(range(COUNT)))),
     "numpy state": lambda data: _over(NumpyState()),
     "own position": lambda data: _over(data.sampler),
     "two": lambda data: [LOADERS["subset"](data), DataLoader(samples(21), 2, shuffle=True)],
@@ -175,6 +220,7 @@ LOADERS = {
     ),
     "stream": lambda data: DataLoader(Sharded(*_place(data)), BATCH),
     "stateful stream": lambda data: StatefulDataLoader(Sharded(*_place(data)), BATCH),
+    "files": lambda data: DataLoader(ShufflesItsFiles(*_place(data)), BATCH),
     "reads on": lambda data: StatefulDataLoader(ReadsOn(*_place(data)), BATCH),
     "own loader": lambda data: ForgetsAtItsEnd(*_place(data)),
     "stream in workers": lambda data: StatefulDataLoader(

@@ -13,7 +13,8 @@ from fusedcomm._torch_private import copy_loader, iterate_with, running_workers
 from fusedcomm.comm import Communicator
 from fusedcomm.lightning.resume import orders, randomness
 from fusedcomm.lightning.resume.digests import digest_keys
-from fusedcomm.lightning.resume.passes import Counting, Parts, Pass, Saved, is_stateful, repeat
+from fusedcomm.lightning.resume.inferred import MOST_SAVED, Inferred
+from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, is_stateful, repeat
 from fusedcomm.lightning.resume.record import Shape
 from fusedcomm.lightning.resume.shares import Deal
 from fusedcomm.lightning.resume.source import Cursor, Source, comes_from, length_of
@@ -103,7 +104,7 @@ class Indexed(Source):
         theirs = [each for each in samplers if not comes_from(type(each), *_STOCK)]
         parts = Parts(
             randomness.generators_of([loader, *samplers, loader.dataset]),
-            [each if is_stateful(each) else Counting(each) for each in theirs],
+            [each if is_stateful(each) else Inferred(each) for each in theirs],
         )
         size = getattr(self._sampler, "batch_size", None)
         shape = Shape(
@@ -138,6 +139,8 @@ class Indexed(Source):
         entry, inexact = super().describe(cursor, finished)
         if None in entry["states"]:
             inexact.append("A sampler's state_dict holds objects that a checkpoint cannot.")
+        inferred = (part for part in self.parts.stateful if isinstance(part, Inferred))
+        inexact += [reason for part in inferred for reason in part.inexact()]
         now = self._pass, self.taken, self._pass and self._pass.count
         if (cursor.current, cursor.taken, cursor.more["keys"]) != now:
             entry["states"] = None  # it has moved on since
@@ -191,7 +194,7 @@ class Indexed(Source):
             return placed, True
         if placed.count != count:
             if entry.get("states") and not all(
-                isinstance(p, Counting) for p in self.parts.stateful
+                isinstance(p, Inferred) for p in self.parts.stateful
             ):
                 self.parts.load(entry["states"])
                 placed, told = self._begin(), True
@@ -283,7 +286,8 @@ class Indexed(Source):
 
     @property
     def _order_is_saved(self) -> bool:
-        return self.shape.draws and (self.shape.samples or 0) <= orders.MOST_SAVED
+        """A user's sampler may be unrepeatable, so a small order is saved just in case."""
+        return self.shape.draws and (self.shape.samples or 0) <= MOST_SAVED
 
     def _dealt_keys(
         self, first: int, order: list[Any] | None = None, passes: list[Saved] | None = None

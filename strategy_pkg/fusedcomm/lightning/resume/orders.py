@@ -13,9 +13,6 @@ from fusedcomm.lightning.resume import plain
 from fusedcomm.lightning.resume.digests import digest, digest_keys
 from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, repeat
 
-# A user's sampler may be unrepeatable. An order of up to so many samples is saved, just in case.
-MOST_SAVED = 2**15
-
 
 def whole_order(sampler: Any) -> Any:
     """The distributed sampler's order before it is padded and shared out."""

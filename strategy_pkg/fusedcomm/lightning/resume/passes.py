@@ -9,6 +9,7 @@ from typing import Any
 
 from fusedcomm.lightning.resume import plain, randomness
 from fusedcomm.lightning.resume.digests import digest
+from fusedcomm.lightning.resume.inferred import Inferred
 
 Saved = dict[str, Any]
 
@@ -17,32 +18,6 @@ _NOTHING: Any = object()
 
 def is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def numbers_of(value: Any) -> dict[str, Any]:
-    found = getattr(value, "__dict__", {}).items()
-    return {name: number for name, number in found if type(number) in (int, float)}
-
-
-class Counting:
-    """Gives a sampler that has no `state_dict` one: those of its numbers that have ever changed."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler, self._first = sampler, numbers_of(sampler)
-        self._moving: set[str] = set()
-
-    def state_dict(self) -> dict[str, Any]:
-        now = numbers_of(self._sampler)
-        self._moving |= {name for name, number in now.items() if number != self._first.get(name)}
-        return now
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._moving |= set(state)
-        vars(self._sampler).update(state)
-
-    def moving(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The others are settings, which the next run may choose anew."""
-        return {name: state[name] for name in sorted(self._moving) if name in state}
 
 
 class Parts:
@@ -69,7 +44,7 @@ class Parts:
         """None takes the place of a state that would keep the file from loading safely."""
         return [
             part.moving(state or {})
-            if isinstance(part, Counting)
+            if isinstance(part, Inferred)
             else (state if plain.can_pack(state) else None)
             for part, state in zip(self.stateful, states or (), strict=False)
         ]

@@ -6,7 +6,8 @@ from typing import Any
 from fusedcomm.lightning.resume import metric_states, own_state, partial, randomness, schedules
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.indexed import Indexed
-from fusedcomm.lightning.resume.passes import Counting, Saved, is_stateful
+from fusedcomm.lightning.resume.inferred import Inferred
+from fusedcomm.lightning.resume.passes import Saved, is_stateful
 from fusedcomm.lightning.resume.plan import Plan
 from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.run import Resuming, Run, has_dropout, has_synced_statistics
@@ -94,7 +95,7 @@ def restore_state(run: Run, record: Record, plan: Plan) -> list[str]:
         # Or rank 0's buffers would take the place of this rank's, which they would not have.
         run.trainer.strategy.parallel.before_forward(reduces=False)
     own_state.restore_tensors(run.module, own.get("tensors", {}))
-    theirs = (p for s in run.feed.sources for p in s.parts.stateful if not isinstance(p, Counting))
+    theirs = (p for s in run.feed.sources for p in s.parts.stateful if not isinstance(p, Inferred))
     for sampler, state in zip(theirs, own.get("samplers", ()), strict=False):
         sampler.load_state_dict(state)
     states = [each.get("metrics", {}) for each in record.ranks]

@@ -10,7 +10,8 @@ from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from fusedcomm._torch_private import count_in
 from fusedcomm.lightning.resume import randomness
 from fusedcomm.lightning.resume.digests import digest
-from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, is_stateful, numbers_of, repeat
+from fusedcomm.lightning.resume.inferred import Inferred, numbers_of
+from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, is_stateful, repeat
 from fusedcomm.lightning.resume.record import Shape
 from fusedcomm.lightning.resume.source import Cursor, Source, comes_from, length_of
 
@@ -32,6 +33,9 @@ class Stream(Source):
         self._restored = False  # whether it went on from a saved state
         self._first_restored: int | None = None  # the digest of the batch with which it did
         self._numbers = numbers_of(dataset)
+        # Such as a list of files that each pass shuffles in place, and how the latest found them.
+        self._lists = Inferred(dataset if self._holder is None else None, numbers=False)
+        self._lists_before = self._lists.state_dict()
         self._opening: int | None = None  # the digest of the very first batch
         self._had_moved_on = False
         # torchdata counts twice what it reads past, so the next resume would skip as much again.
@@ -69,6 +73,10 @@ class Stream(Source):
             other = cursor.begun and entry["pass"]["first"] != self._opening
             counts = not entry["complete"] and numbers_of(self._dataset) != self._numbers
             entry["moved_on"] = other or counts
+            now = self._lists.state_dict()
+            after = now if cursor.current is self._pass else self._lists_before
+            entry["lists"] = self._lists.moving(after if finished else entry["lists"])
+            inexact += self._lists.inexact()
         elif "state" not in entry:
             entry["state"] = self._state()
             if (cursor.passes, cursor.taken) != (self.passes, self.taken):
@@ -85,6 +93,7 @@ class Stream(Source):
                 return []
             except StopIteration:  # torchdata has read past the end of a shorter shard
                 self.loader.next_iter_state, own = None, False
+        self._lists.load_state_dict(entry.get("lists") or {})
         self._opening = entry.get("opening")
         self._had_moved_on = own and not live and entry.get("moved_on", False)
         if not live or not (own or taken):
@@ -128,11 +137,12 @@ class Stream(Source):
         return self._pass
 
     def _begin(self) -> Pass:
+        self._lists_before = self._lists.state_dict()
         return Pass(self.loader, self.parts, digest, seed=self._seed_of_pass())
 
     def _more(self, lasting: bool) -> dict[str, Any]:
         state = {"state": self._state()} if lasting and self._holder is not None else {}
-        return {"complete": self._complete, **state}
+        return {"complete": self._complete, "lists": self._lists_before, **state}
 
     def _state(self) -> Any:
         assert self._holder is not None
