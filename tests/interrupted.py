@@ -1,6 +1,7 @@
 """Programs put together from parts, stopped in some way, and compared with uninterrupted runs."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 import re
@@ -264,8 +265,9 @@ def leg(rank, case, size, folder, resumes, ends, ddp):
         trainer.fit(model, Data(case), ckpt_path=path if resumes else None, weights_only=True)
         if ends and (case.way == "should_stop" or trainer.global_step == trainer.max_steps):
             trainer.save_checkpoint(path)
-    if case.loader == "stream in workers":  # a save after the fit starts them, and they end slowly
-        trainer.train_dataloader._iterator = None
+    for worker in multiprocessing.active_children():  # the collector would wait 5 s for each
+        worker.terminate()
+        worker.join()
     found = weights(model) | {"average of callback": counter.average}
     counts = [trainer.global_step, counter.batches, model.epochs_begun]
     said = [str(each.message) for each in caught if "not exact" in str(each.message)]

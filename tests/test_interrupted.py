@@ -123,6 +123,7 @@ def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
     ("case", "part"),
     [
         (Case(loader="augmented", at=1, sizes=(2, 3)), "random streams"),
+        (Case((), "workers", "on_train_epoch_end", 2, (2, 1)), "random streams"),
         (Case(("step count",), way="on_train_batch_start"), "count twice"),
         (Case(loader="much in place"), "changes its `order` in place"),
         (Case(loader="stateful stream", at=5, sizes=(1, 3)), "from its beginning"),

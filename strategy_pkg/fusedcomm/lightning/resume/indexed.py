@@ -122,6 +122,11 @@ class Indexed(Source):
         self._drawn: list[Saved] = []  # the passes behind the order that is being dealt
         self._skipped = 0  # batches of this pass that no worker was given
 
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        self.drew = self.drew or bool(self._workers and self._workers.drew)
+        return batch
+
     def sure_length(self) -> int | None:
         return None if self.parts.stateful else length_of(self.loader)
 

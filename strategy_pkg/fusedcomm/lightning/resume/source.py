@@ -29,7 +29,7 @@ class Source(Iterator[Any]):
         self.passes = self.taken = 0
         self.seed: int | None = None  # with which all ranks begin a pass, if they are to
         self.held = False  # a resumed run reads nothing until it has found its place
-        self.drew = False  # whether loading a batch has taken from this process's random streams
+        self.drew = False  # whether loading a batch has drawn random numbers
         self.resumed: Saved | None = None
         self._pass: Pass | None = None
         self._batches: Iterator[Any] | None = None
