@@ -53,4 +53,5 @@ def test_it_works(clone, command):
         pytest.skip("it needs a GPU")
     script = command if command.startswith("make") else f"source .venv/bin/activate && {command}"
     consent = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    print(run("bash", "-c", script, cwd=clone, env=consent, limit=3 * 3500))
+    own = {"MAKEFLAGS": "", "ARGS": ""}  # or those of `make manual-check` would reach the command
+    print(run("bash", "-c", script, cwd=clone, env=consent | own, limit=3 * 3500))
