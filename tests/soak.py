@@ -93,7 +93,7 @@ def test_many_drawn_programs_do_what_they_do_under_ddp(pools, tmp_path, seed):
         pytest.skip(f"it does not run under ddp: {refusal[:150]}")
 
 
-@pytest.mark.parametrize("seed", range(6, 560))
+@pytest.mark.parametrize("seed", range(2, 560))
 def test_many_drawn_resumes_are_exact_or_say_so(pools, tmp_path, seed):
     verdict = check_drawn(pools, seed, tmp_path)
     print(verdict)

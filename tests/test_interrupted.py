@@ -136,6 +136,6 @@ def test_what_is_inexact_still_trains_and_is_named(pools, tmp_path, case, part):
     assert part in warning
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_drawn_resume_is_exact_or_says_so(pools, tmp_path, seed):
     assert check_drawn(pools, seed, tmp_path) != "never stopped"

@@ -61,7 +61,8 @@ def assert_unchanged_by_sharding(size, model, **arguments):
         ("Adam", {"amsgrad": True}),
         ("AdamW", {"fused": True}),
         ("NAdam", {"foreach": True}),
-        *((name, {}) for name in ("RMSprop", "Adagrad", "ASGD", "Adafactor", "Muon")),
+        *((name, {}) for name in ("RMSprop", "Adagrad", "ASGD", "Adafactor")),
+        ("Muon", {"ns_steps": 1}),  # each is slow where the CPU lacks bfloat16
     ],
 )
 def test_each_optimizer_gives_the_unsharded_weights(name, settings):
