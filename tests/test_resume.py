@@ -29,7 +29,7 @@ from tests.resumable import (
 )
 
 
-@settings(max_examples=10)
+@settings(max_examples=16)
 @given(st.data())
 def test_any_stop_resumes_on_any_world_size(tmp_path_factory, data):
     before, after = data.draw(st.integers(1, 4)), data.draw(st.integers(1, 4))
