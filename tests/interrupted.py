@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fusedcomm import FusedCommStrategy
-from tests.loaders import COUNT, LOADERS, STREAMS, KeepsPosition
+from tests.loaders import COUNT, LOADERS, SELF_SHARDED, STREAMS, KeepsPosition
 from tests.models import Net, samples, weights
 
 PARTS = [
@@ -56,7 +56,7 @@ def draw(seed):
     if "manual" in parts:
         parts -= {"swa", "plateau", "finder", "accumulation"}
         way = "on_after_backward" if way == "optimizer_step" else way
-    if loader in STREAMS:
+    if loader in (*STREAMS, "budgeted"):
         parts -= {"swa"}
     if loader in ("two", "uneven"):  # whose last batch may be one sample
         parts -= {"norm", "own buffers"}
@@ -250,6 +250,7 @@ def leg(rank, case, size, folder, resumes, ends, ddp):
     options |= {"val_check_interval": 2} if "frequent validation" in parts else {}
     options |= {"limit_train_batches": 4} if case.loader == "reads on" else {}
     options |= {"reload_dataloaders_every_n_epochs": 2} if case.loader == "growing" else {}
+    options |= {"use_distributed_sampler": case.loader not in SELF_SHARDED}
     options |= {"max_steps": case.at // 2 + 1} if ends and case.way == "max_steps" else {}
     settings = {"broadcast_buffers": "own buffers" not in parts, **case.strategy}
     trainer = pl.Trainer(

@@ -1,5 +1,6 @@
 """Training loaders as people write them, by name. Each takes the DataModule that asks for it."""
 
+import itertools
 import random
 
 import numpy as np
@@ -125,6 +126,66 @@ class ShuffledBatches(BatchSampler):
         return iter(random.sample(batches, len(batches)))
 
 
+class Pools(BatchSampler):
+    """It shuffles as it goes, and its batches differ in size."""
+
+    def __iter__(self):
+        indices = iter(self.sampler)
+        while pool := list(itertools.islice(indices, 2 * self.batch_size)):
+            pool, cut = [pool[at] for at in torch.randperm(len(pool))], random.randint(3, 5)
+            yield from (pool[:cut], pool[cut:])
+
+
+class Parting(ShuffledBatches):
+    """In the last epoch, how much it draws depends on the rank."""
+
+    def __iter__(self):
+        np.random.rand(self.sampler.rank * (self.sampler.epoch == 2))
+        return super().__iter__()
+
+
+class Budgeted:
+    """A batch sampler that shards by itself, has no length, and counts its own epochs."""
+
+    def __init__(self, rank, size):
+        self.rank, self.world_size, self.epoch = rank, size, 0
+
+    def __iter__(self):
+        dice, batches = random.Random(self.epoch), []
+        order = dice.sample(range(COUNT), COUNT)
+        while len(order) > 2:
+            batches.append([order.pop() for _ in range(min(len(order), dice.randint(3, 5)))])
+        yield from batches[self.rank :: self.world_size][: len(batches) // self.world_size]
+        self.epoch += 1
+
+
+class ShardedAtOnce(PairKeys):
+    def __init__(self, rank, size):
+        self.rank, self.world_size, self.mine = rank, size, range(rank, COUNT, size)
+
+    def __len__(self):
+        return len(self.mine)
+
+    def __iter__(self):
+        return iter(self.mine)
+
+
+class Alternates(PairKeys):
+    backwards = True
+
+    def __iter__(self):
+        self.backwards = not self.backwards
+        return iter(sorted(range(COUNT), reverse=self.backwards))
+
+
+class Cycles(PairKeys):
+    def __init__(self):
+        self.endless = itertools.cycle(range(COUNT - 7))
+
+    def __iter__(self):
+        return itertools.islice(self.endless, COUNT)
+
+
 class Sharded(IterableDataset):
     def __init__(self, rank, size):
         self.indices = range(rank, COUNT, size)
@@ -187,6 +248,10 @@ def _over(sampler, data=None):
     return DataLoader(data or samples(COUNT), BATCH, sampler=sampler)
 
 
+def _by(batch_sampler, **options):
+    return DataLoader(samples(COUNT), batch_sampler=batch_sampler, **options)
+
+
 def _place(data):
     return data.trainer.global_rank, data.trainer.world_size
 
@@ -210,9 +275,7 @@ LOADERS = {
     "numpy state": lambda data: _over(NumpyState()),
     "own position": lambda data: _over(data.sampler),
     "two": lambda data: [LOADERS["subset"](data), DataLoader(samples(21), 2, shuffle=True)],
-    "batch sampler": lambda data: DataLoader(
-        samples(COUNT), batch_sampler=ShuffledBatches(range(COUNT), BATCH, False)
-    ),
+    "batch sampler": lambda data: _by(ShuffledBatches(range(COUNT), BATCH, False)),
     "augmented": lambda data: DataLoader(Augmented(), BATCH, shuffle=True),
     "workers": lambda data: DataLoader(Augmented(), BATCH, shuffle=True, num_workers=2),
     "persistent": lambda data: DataLoader(
@@ -226,4 +289,15 @@ LOADERS = {
     "stream in workers": lambda data: StatefulDataLoader(
         Sharded(*_place(data)), BATCH, num_workers=2
     ),
+    "pools": lambda data: _by(Pools(range(COUNT), BATCH, False)),
+    "pools in workers": lambda data: _by(Pools(range(COUNT), BATCH, False), num_workers=1),
+    "pools in lasting workers": lambda data: _by(
+        Pools(range(COUNT), BATCH, False), num_workers=2, persistent_workers=True
+    ),
+    "parting": lambda data: _by(Parting(range(COUNT), BATCH, False)),
+    "budgeted": lambda data: _by(Budgeted(*_place(data))),
+    "sharded at once": lambda data: _over(ShardedAtOnce(*_place(data))),
+    "alternating": lambda data: _over(Alternates()),
+    "cycling": lambda data: _over(Cycles()),
 }
+SELF_SHARDED = "budgeted", "sharded at once"

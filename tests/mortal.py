@@ -117,6 +117,7 @@ class Death:
     size_after: int = 2
     model: type = Mortal
     workers: int = 0
+    batch_sampler: type | None = None
     strategy: dict = field(default_factory=dict)
     keeping: dict = field(default_factory=dict)
 
@@ -145,6 +146,8 @@ def fit(rank, death, dies, size, folders, plugins=None):
     )
     module = death.model(death if dies else None)
     training = DataLoader(samples(48), 4, shuffle=True, num_workers=death.workers * dies)
+    if death.batch_sampler is not None:
+        training = DataLoader(samples(48), batch_sampler=death.batch_sampler(range(48), 4, False))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -158,12 +161,12 @@ def fit(rank, death, dies, size, folders, plugins=None):
     return Result(weights(module), said, str(trainer.ckpt_path), keeper.best_model_path)
 
 
-def crash(death, folders, plugins=None):
-    """The most steps that any survivor of three ranks had finished."""
+def crash(death, folders, plugins=None, size=3):
+    """The most steps that any survivor had finished."""
     gone = [death.rank] * (death.way in ("SIGKILL", "SIGSTOP"))
-    with Pool(3, timeout=1.5 if death.way == "SIGSTOP" else 20) as pool:
-        pool.start(fit, death, True, 3, folders, plugins)
-        outcomes = pool.outcomes({0, 1, 2}.difference(gone))
+    with Pool(size, timeout=1.5 if death.way == "SIGSTOP" else 20) as pool:
+        pool.start(fit, death, True, size, folders, plugins)
+        outcomes = pool.outcomes(set(range(size)).difference(gone))
         return max(step for step in outcomes if isinstance(step, int))
 
 

@@ -61,6 +61,22 @@ EXACT = {
     "an accumulation that a hook cuts short": Case(("accumulation", "skips"), at=3),
     "a loss that is a sum": Case(("sum",), sizes=(4, 2, 1)),
     "a loss that compares samples": Case(("contrast",), sizes=(3, 1)),
+    "a count, from before its pass": Case((), "counting", "on_after_backward", 7, (2, 1, 2), gap=0),
+    "a flag that a trial must not turn": Case((), "alternating", "on_after_backward", 1),
+    "draws that workers had read ahead": Case(loader="pools in workers", at=7, sizes=(2, 2, 2)),
+    "a sampler that shards itself": Case(loader="own position", at=3, sizes=(3, 2, 3)),
+    "the same, by hand on more ranks": Case(("manual",), "own position", at=4, sizes=(2, 3)),
+    "the same, in sums": Case(
+        ("accumulation",), "own position", at=3, sizes=(3, 2), strategy={"op": "sum"}
+    ),
+    "a batch sampler's batches": Case(("contrast",), "batch sampler", at=2, sizes=(4, 2, 1)),
+    "the same, before an epoch's first": Case(
+        (), "batch sampler", "on_after_backward", 7, (2, 1, 2)
+    ),
+    "the same, with no length": Case((), "budgeted", "on_train_epoch_end", 2, (2, 1)),
+    "the same, read ahead and cut short": Case(
+        (), "pools in workers", at=4, sizes=(2, 1), options={"limit_train_batches": 0.5}
+    ),
     "sharded gradients": Case(("accumulation",), sizes=(2, 3), strategy={"shard_gradients": True}),
 }
 
@@ -75,7 +91,8 @@ def test_it_goes_on_as_if_never_stopped(pools, tmp_path, case):
     "case",
     [
         Case(("average", "step count"), "stream", "on_train_epoch_end", 6, (2, 1)),
-        Case(("accumulation",), "own position", "on_train_epoch_end", 4, (3, 1)),
+        Case(("accumulation",), "sharded at once", "on_train_epoch_end", 4, (3, 1)),
+        Case((), "sharded at once", "on_train_epoch_end", 2, (2, 1), {"limit_train_batches": 0.8}),
         Case((), "stream", "on_train_epoch_end", 1, (2, 1), {"limit_train_batches": 4}),
         Case(("frequent validation",), "stateful stream", "on_train_epoch_end", 3, (4, 2, 1)),
     ],
@@ -90,6 +107,12 @@ def test_data_that_the_user_shards_keeps_its_global_batch_on_fewer_ranks(pools, 
 def test_a_run_that_keeps_its_global_batch_so_resumes_exactly_too(pools, tmp_path, loader):
     case = Case(("dropout",), loader, "on_train_batch_end", 3, (2, 1))
     assert resume_again(pools, case, tmp_path) == 0
+
+
+@pytest.mark.parametrize(("loader", "sizes"), [("pools", (1, 3)), ("budgeted", (3, 2))])
+def test_a_batch_samplers_batches_are_cut_with_a_warning(pools, tmp_path, loader, sizes):
+    outcome = resume(pools, Case(loader=loader, at=2, sizes=sizes), tmp_path)
+    assert outcome.distance <= 1e-5 and "cut into pieces" in outcome.warnings[0], outcome
 
 
 def test_a_file_of_ddps_keeps_its_loaders_state(pools, tmp_path):
@@ -126,6 +149,13 @@ def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
         (Case((), "workers", "on_train_epoch_end", 2, (2, 1)), "random streams"),
         (Case(("step count",), way="on_train_batch_start"), "count twice"),
         (Case(loader="much in place"), "changes its `order` in place"),
+        (Case(loader="cycling"), "state that is not in the checkpoint"),
+        (Case((), "cycling", "on_train_epoch_end"), "state that is not in the checkpoint"),
+        (Case(loader="alternating", sizes=(2, 3)), "state that is not in the checkpoint"),
+        (Case(("dropout",), "pools in workers"), "another order"),
+        (Case(loader="parting", sizes=(2, 1)), "unequal amounts of random numbers"),
+        (Case(loader="parting", at=14, sizes=(2, 1)), "cannot be dealt anew"),
+        (Case(loader="sharded at once", sizes=(2, 3)), "cannot be dealt anew"),
         (Case(loader="stateful stream", at=5, sizes=(1, 3)), "from its beginning"),
         (Case(("dropout",), way="on_after_backward", at=1, sizes=(2, 3)), "dropout"),
         (Case(("norm",), at=3, sizes=(1, 3)), "batch statistics"),  # no share of one sample

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fusedcomm.lightning.resume.plan import World, choose_deal, own_epochs, plan
 from fusedcomm.lightning.resume.position import Point
 from fusedcomm.lightning.resume.record import Record, Shape
-from fusedcomm.lightning.resume.shares import Deal
+from fusedcomm.lightning.resume.shares import Deal, share_out
 
 SHAPES = st.builds(
     Shape,
@@ -80,6 +80,21 @@ def test_another_global_batch_trains_on_the_rest_of_the_epoch_once(before, after
     seen = [at for batch in range(made.point.batches, length) for at in weights_of(deal, batch, 0)]
     rest = list(range(old.position(done), old.end))
     assert sorted(seen) == rest[: length * after * shape.batch_size]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=8), st.integers(1, 8), st.integers(1, 2))
+def test_ready_made_batches_weigh_the_same_on_any_world_size(sizes, size, least):
+    found = Counter()
+    for rank in range(size):
+        shares = share_out(sizes, size, rank, least)
+        assert len(shares) == -(-len(sizes) // size)
+        for batch, share in shares:
+            assert len(share.positions) not in range(1, min(least, sizes[batch]))
+            for position in share.positions:
+                found[batch, position] += share.weight / len(share.positions) / size
+    want = {(b, at): 1 / n / len(sizes) for b, n in enumerate(sizes) for at in range(n)}
+    assert found == pytest.approx(want)
 
 
 def test_only_another_global_batch_changes_a_schedules_pace():

@@ -16,6 +16,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fusedcomm import FusedCommStrategy
 from fusedcomm.lightning.resume.rescue_files import Age, RescueFolder
+from tests.loaders import ShuffledBatches
 from tests.models import Net, assert_same, samples
 from tests.mortal import (
     ByHand,
@@ -79,6 +80,7 @@ DEATHS = {
     "at an epoch's start": Death("on_train_epoch_start"),
     "in a save": Death("on_save_checkpoint", step=8, rank=0),
     "an error after the update": Death("stepped", way="raise", rank=2),
+    "with a batch sampler": Death("backward", 5, 0, size_after=1, batch_sampler=ShuffledBatches),
     "SIGTERM": Death("accumulation", way="SIGTERM", accumulation=2),
     "an error after a step by hand": Death("by hand", 3, 0, "raise", size_after=3, model=ByHand),
     "the loaders' workers too": Death("backward", step=2, model=LosesWorkers, workers=1),
@@ -97,6 +99,15 @@ def test_no_finished_step_is_lost(goes_on, tmp_path, death):
     (tmp_path / "rescue/notes.ckpt").touch()
     assert goes_on(death, [tmp_path]).start != "None"
     assert os.listdir(tmp_path / "rescue") == ["notes.ckpt"]
+
+
+def test_virtual_ranks_outlive_the_rank_that_ran_their_sampler(finish, whole, tmp_path):
+    death = Death("backward", 5, 0, size_after=3, batch_sampler=ShuffledBatches)
+    crash(death, [tmp_path])
+    crash(replace(death, step=10), [tmp_path], size=2)  # in the last epoch
+    result = finish(death, [tmp_path])
+    assert_same(result.weights, whole(death).weights, 1e-5)
+    assert "later epochs differ" in result.warnings
 
 
 def test_another_rank_takes_over_from_the_writer_and_its_own_disk_is_read(goes_on, tmp_path):

@@ -226,7 +226,7 @@ def test_loaders_that_cannot_be_dealt_continue_on_the_same_world_size(tmp_path, 
     ("loader", "size", "message"),
     [
         (lambda job: DataLoader(Stream(), 2), 3, "starts from its beginning"),
-        (batched, 3, "cannot be dealt anew"),
+        (batched, 3, "cut into pieces"),
     ],
 )
 def test_one_warning_says_what_will_differ(tmp_path, loader, size, message):
@@ -237,6 +237,13 @@ def test_one_warning_says_what_will_differ(tmp_path, loader, size, message):
     job = Job(2, stop=("batch", 4), loader=loader, model=Unscheduled)
     (warning,) = chain(tmp_path, job, {"size": size})[1].warnings
     assert message in warning
+
+
+def test_a_batch_sampler_on_more_ranks_gives_each_step_the_same_samples(tmp_path):
+    job = Job(2, batch=4, stop=("batch", 4), loader=batched)
+    whole, joined = chain(tmp_path, job, {"size": 3})
+    assert (joined.seen, joined.rates) == (whole.seen, whole.rates)
+    assert joined.line.endswith("at epoch 0, batch 4; splitting batches to keep the global batch")
 
 
 def test_another_world_size_gets_distinct_reproducible_random_streams(tmp_path):

@@ -68,7 +68,7 @@ class Combined(Base):
         except StopIteration:
             self.feed.reads_ahead(False)
             raise
-        if self.feed.turns == 1:
+        if not self.feed.groups_batches:
             return first
         rest = islice(iter(super().__next__, None), self.feed.turns - 1)
         return [batch for batch, *_ in (first, *rest)], *first[1:]

@@ -1,5 +1,6 @@
 """A mixin for the loop over epochs. It reports what happens to the position."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -15,6 +16,7 @@ from fusedcomm.lightning.private.resumption import Resumption, shape_feed
 from fusedcomm.lightning.resume import randomness, undo
 from fusedcomm.lightning.resume.feed import Feed
 from fusedcomm.lightning.resume.run import Run
+from fusedcomm.lightning.resume.shares import ceil_div
 from fusedcomm.lightning.resume.source import length_of
 
 
@@ -66,14 +68,12 @@ class FitLoop(Base):
         run.feed.open(combined.flattened)
         shape_feed(run)
         loaders, limits = [source.loader for source in run.feed.sources], list(combined.limits)
+        parse, turns = lightning(trainer, "_parse_num_batches"), run.feed.turns
         for number, loader in enumerate(loaders):
-            if loader is not combined.flattened[number]:
-                parse = lightning(trainer, "_parse_num_batches")
-                limits[number] = parse(
-                    trainer.state.stage, length_of(loader), trainer.limit_train_batches
-                )
-        if run.feed.turns > 1 and isinstance(trainer.limit_train_batches, int):
-            limits = [trainer.limit_train_batches * run.feed.turns] * len(limits)
+            if turns > 1 or loader is not combined.flattened[number]:
+                length = math.inf if (own := length_of(loader)) is None else ceil_div(own, turns)
+                stage, limit = trainer.state.stage, trainer.limit_train_batches
+                limits[number] = parse(stage, length, limit) * turns
         combined.flattened, combined.limits = loaders, limits
         return run.feed
 

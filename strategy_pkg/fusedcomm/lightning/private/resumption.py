@@ -16,7 +16,15 @@ from fusedcomm.comm.gather import allgather_object
 from fusedcomm.lightning.private import hooks, progress
 from fusedcomm.lightning.private.names import lightning
 from fusedcomm.lightning.resume import own_state, randomness, restoring, undo
-from fusedcomm.lightning.resume.plan import World, choose_deal, choose_turns, plan
+from fusedcomm.lightning.resume.plan import (
+    World,
+    choose_deal,
+    choose_turns,
+    choose_virtual_ranks,
+    plan,
+)
+from fusedcomm.lightning.resume.position import Point
+from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.recording import goes_on_reading
 from fusedcomm.lightning.resume.run import Resuming, Run, has_own_statistics
 
@@ -28,8 +36,24 @@ def shape_feed(run: Run) -> None:
     record = run.resuming.record if run.resuming else run.batched_like
     if record is not None:
         restoring.restore_shapes(run, record)
+        _try_virtual_ranks(run, record)
         run.feed.use(choose_deal(record, _world(run)))
         run.feed.turns = choose_turns(record, _world(run))
+
+
+def _try_virtual_ranks(run: Run, record: Record) -> None:
+    """Loaders that are made again in a later epoch follow what was found at the resume."""
+    world = _world(run)
+    ranks = choose_virtual_ranks(record, world) if run.resuming else run.virtual_ranks
+    source = run.feed.virtual_source(ranks, world.least_share)
+    if source is not None and (not run.resuming or source.fits(record, _pass_epoch(record.point))):
+        run.feed.use_virtual(source)
+    run.virtual_ranks = run.feed.virtual_ranks
+
+
+def _pass_epoch(point: Point) -> int:
+    """The epoch of the loaders' latest pass."""
+    return point.epoch - (point.stage == "epoch_start" and not goes_on_reading(point))
 
 
 def _world(run: Run) -> World:
@@ -47,6 +71,7 @@ def _world(run: Run) -> World:
         run.options.keep_global_batch,
         obstacle,
         2 if has_own_statistics(run.module) else 1,
+        run.feed.virtual_ranks,
         trainer.num_training_batches,
         trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else None,
         trainer.max_epochs if trainer.max_epochs >= 0 else None,
@@ -93,6 +118,11 @@ class Resumption:
         latest = {k: v.to(run.module.device) for k, v in self.own.get("latest", {}).items()}
         self.trainer._logger_connector._callback_metrics |= latest
         rank_zero_info(self.plan.summary)
+        if run.feed.cuts_batches and run.options.loss_weight_key is None:
+            rank_zero_info(
+                "fusedcomm: the first run's batches are cut anew, which is exact for a loss that "
+                "is a mean over samples"
+            )
 
     def load_validation_data(self) -> None:
         trainer, loaded = self.trainer, self.record.loaded_at[1]
@@ -148,9 +178,8 @@ class Resumption:
         """Starting a loader takes random numbers, so this comes before the streams are restored."""
         run, loop, point = self.run, self.trainer.fit_loop, self.point
         combined, fetcher, live = loop._combined_loader, loop._data_fetcher, goes_on_reading(point)
-        epoch = point.epoch - (point.stage == "epoch_start" and not live)
         for loader in combined.flattened:
-            lightning(self.trainer, "_set_sampler_epoch")(loader, epoch)
+            lightning(self.trainer, "_set_sampler_epoch")(loader, _pass_epoch(point))
         cycles = combined._mode == "max_size_cycle"
         entries = restoring.loader_entries(run, self.resuming, self.plan, cycles)
         with randomness.rewound(None):

@@ -9,6 +9,7 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from fusedcomm.comm import Communicator, name_ranks
 from fusedcomm.comm.gather import allgather_bytes, allgather_object
 from fusedcomm.lightning.resume import randomness
+from fusedcomm.lightning.resume.dealer import saved_passes
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.indexed import Indexed, is_indexed
 from fusedcomm.lightning.resume.passes import Saved
@@ -17,6 +18,8 @@ from fusedcomm.lightning.resume.record import Record, Shape
 from fusedcomm.lightning.resume.shares import Deal, Epoch
 from fusedcomm.lightning.resume.source import Cursor, Source
 from fusedcomm.lightning.resume.streams import Stream
+from fusedcomm.lightning.resume.virtual import Virtual
+from fusedcomm.lightning.resume.virtual_ranks import knows_its_rank
 
 
 class Bookmark(NamedTuple):
@@ -69,6 +72,39 @@ class Feed:
                 if deal is not None:
                     source.set_length(len(deal.epochs[number]))
 
+    def virtual_source(self, ranks: int, least: int) -> Virtual | None:
+        """One that could take the lone source's place, and run its sampler for so many ranks."""
+        source = self.sources[0]
+        if not (ranks and self.may_deal and len(self.sources) == 1 and type(source) is Indexed):
+            return None
+        if source.loader.batch_sampler is None or not knows_its_rank(source.samplers):
+            return None
+        return Virtual(source.loader, self._comm, self._unwrap, ranks, least)
+
+    def use_virtual(self, source: Virtual) -> None:
+        self.sources = [source]
+        self.hold(self._held)
+
+    @property
+    def virtual_ranks(self) -> int:
+        return sum(source.ranks.size for source in self.sources if isinstance(source, Virtual))
+
+    @property
+    def groups_batches(self) -> bool:
+        """Whether the loaders give all of a batch's shares at once, in a list."""
+        return self.turns > 1 or self.virtual_ranks > 0
+
+    @property
+    def cuts_batches(self) -> bool:
+        """Whether `training_step` gets other sets of samples than in the first run."""
+        if self.deal is None:
+            return self.virtual_ranks % self._comm.size != 0
+        return not self.deal.keeps_batches
+
+    @property
+    def _is_sharded_by_us(self) -> bool:
+        return self.virtual_ranks > 0 or all(source.shape.strided for source in self.sources)
+
     @property
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(source.shape for source in self.sources)
@@ -94,7 +130,7 @@ class Feed:
 
     @property
     def has_shares(self) -> bool:
-        return self.deal is not None or self.turns > 1
+        return self.deal is not None or self.groups_batches
 
     def shares(self, number: int, first: Any, more: Callable[[], Any]) -> Iterator[Turn]:
         """This rank's turns at a batch. The loaders have given `first`, and `more` reads on."""
@@ -102,6 +138,8 @@ class Feed:
         if self.deal is None:  # they gave a list, which is shorter at the end of an epoch
             ranks, rest = size * self.turns, iter(first[1:])
             weights = [(turn < len(first)) / len(first) for turn in range(self.turns)]
+            if isinstance(source := self.sources[0], Virtual):
+                ranks, weights = source.ranks.size, source.weights.pop(number)
             first, more = first[0], partial(next, rest, first[0])
         else:
             ranks = self.deal.epochs[0].batching.ranks
@@ -128,9 +166,8 @@ class Feed:
         for number, (source, entry) in enumerate(zip(self.sources, entries, strict=True)):
             source.passes = entry["passes"]
             if isinstance(source, Indexed) and source.deal is not None:
-                passes = _saved_passes(record, number) if plan.same_order else []
-                size = record.shapes[number].batch_size if passes else 0
-                inexact += source.seek_dealt(entry, passes, size or 0, live)
+                passes = saved_passes(record, number) if plan.same_order else []
+                inexact += source.seek_dealt(entry, passes, live)
             else:
                 inexact += source.seek(entry, plan.same_places, live)
                 source.resumed = None if live else entry
@@ -152,7 +189,7 @@ class Feed:
 
     def _will_end_together(self) -> bool:
         """A collective, which may save one in each batch of the epoch."""
-        if all(source.shape.strided for source in self.sources):
+        if self._is_sharded_by_us:
             return True
         mine = [(source.sure_length(), source.taken) for source in self.sources]
         everyone = allgather_object(self._comm, mine, "the loaders' lengths")
@@ -168,7 +205,7 @@ class Feed:
 
     def compare_first(self, batch: Any) -> None:
         """A collective, once in a fit."""
-        if self._compared or self._comm.size == 1 or all(s.shape.strided for s in self.sources):
+        if self._compared or self._comm.size == 1 or self._is_sharded_by_us:
             return
         self._compared = True
         digests = allgather_object(self._comm, digest(batch), "the first batch")
@@ -177,18 +214,3 @@ class Feed:
                 "The first training batch is identical on all ranks, so they probably train on the "
                 "same data. Shard the stream or the sampler by trainer.global_rank."
             )
-
-
-def _saved_passes(record: Record, number: int) -> list[Saved]:
-    """Those from which the interrupted epoch's order was drawn, or nothing if it had not been."""
-    if not record.ranks or len(record.ranks[0]["loaders"]) <= number or not record.epochs:
-        return []
-    entries = [rank["loaders"][number] for rank in record.ranks]
-    passes = entries[0].get("drawn") or [entry["pass"] for entry in entries if entry.get("pass")]
-    if not passes or not all("first" in each or "order" in each for each in passes):
-        return []
-    if not record.dealt and len(passes) < (record.world_size or 0):
-        # The other ranks left nothing. They drew as this one did, if they shared its seed.
-        alike = {name: passes[0][name] for name in passes[0] if name not in ("first", "order")}
-        passes += [alike] * ((record.world_size or 0) - len(passes))
-    return list(passes)

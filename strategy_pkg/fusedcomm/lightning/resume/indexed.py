@@ -12,17 +12,21 @@ from torch.utils.data import DataLoader, IterableDataset
 from fusedcomm._torch_private import copy_loader, iterate_with, running_workers
 from fusedcomm.comm import Communicator
 from fusedcomm.lightning.resume import orders, randomness
+from fusedcomm.lightning.resume.dealer import Dealer
 from fusedcomm.lightning.resume.digests import digest_keys
-from fusedcomm.lightning.resume.inferred import MOST_SAVED, Inferred
+from fusedcomm.lightning.resume.inferred import Inferred
 from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, is_stateful, repeat
 from fusedcomm.lightning.resume.record import Shape
 from fusedcomm.lightning.resume.shares import Deal
 from fusedcomm.lightning.resume.source import Cursor, Source, comes_from, length_of
 from fusedcomm.lightning.resume.workers import WorkerStreams, batches_of_each
-from fusedcomm.training.state import broadcast_object
 
 _STOCK = ("torch", "torchdata", "lightning", "lightning_fabric")
 _STRIDED = ("DistributedSampler", "StatefulDistributedSampler", "DistributedSamplerWrapper")
+_STATE_HIDDEN = (
+    "The sampler has state that is not in the checkpoint, so its later orders may differ. Give it "
+    "a state_dict."
+)
 _WORKERS_LOST = "Random numbers that the loader's workers draw differ from here on."
 
 
@@ -35,13 +39,22 @@ def is_indexed(loader: Any, comm: Communicator) -> bool:
     return comes_from(type(loader).__iter__, "torch", "torchdata")
 
 
+def is_stock(sampler: Any) -> bool:
+    return comes_from(type(sampler), *_STOCK)
+
+
+def parts_of(samplers: list[Any], generators: list[Any]) -> Parts:
+    theirs = (each for each in samplers if not is_stock(each))
+    return Parts(generators, [each if is_stateful(each) else Inferred(each) for each in theirs])
+
+
 def _is_strided(loader: Any, comm: Communicator) -> bool:
     batches = loader.batch_sampler
     sampler: Any = getattr(batches, "sampler", None)
     return (
         type(batches).__name__ == "BatchSampler"
         and type(sampler).__name__ in _STRIDED
-        and all(comes_from(type(each), *_STOCK) for each in (batches, sampler))
+        and all(map(is_stock, (batches, sampler)))
         and (sampler.num_replicas, sampler.rank) == (comm.size, comm.rank)
     )
 
@@ -101,11 +114,11 @@ class Indexed(Source):
         self._tap, inner = _Tap(self._sampler), getattr(self._sampler, "sampler", None)
         found = [loader.sampler, self._sampler, inner, unwrap(inner), unwrap(loader.sampler)]
         samplers = list({id(each): each for each in found if each is not None}.values())
-        theirs = [each for each in samplers if not comes_from(type(each), *_STOCK)]
-        parts = Parts(
-            randomness.generators_of([loader, *samplers, loader.dataset]),
-            [each if is_stateful(each) else Inferred(each) for each in theirs],
-        )
+        parts = parts_of(samplers, randomness.generators_of([loader, *samplers, loader.dataset]))
+        # The batch sampler, and all that links it to the user's own sampler.
+        self.samplers = [self._sampler, *(each for each in samplers if each is not self._sampler)]
+        self.samplers += [inner.dataset] if inner is not None and unwrap(inner) is not None else []
+        self._prefetches: int = loader.num_workers * (loader.prefetch_factor or 0)
         size = getattr(self._sampler, "batch_size", None)
         shape = Shape(
             length_of(loader), length_of(loader.dataset), size if type(size) is int else None
@@ -116,11 +129,12 @@ class Indexed(Source):
             shape = Shape(shape.length, len(inner.dataset), size, True, inner.seed, *flags)
         super().__init__(loader, shape, parts)
         self.deal: tuple[Deal, int] | None = None  # with this loader's number in it
+        self._dealer = Dealer(comm, self._sampler, parts, shape)
         self._workers: WorkerStreams | None = None
         self._started_with: randomness.State | None = None  # from which workers get their seeds
         self._loaded: list[int] = []  # by each worker, before this pass
-        self._drawn: list[Saved] = []  # the passes behind the order that is being dealt
         self._skipped = 0  # batches of this pass that no worker was given
+        self._repeats = True  # whether the sampler gave the saved pass again from its saved state
 
     def __next__(self) -> Any:
         batch = super().__next__()
@@ -146,10 +160,14 @@ class Indexed(Source):
             inexact.append("A sampler's state_dict holds objects that a checkpoint cannot.")
         inferred = (part for part in self.parts.stateful if isinstance(part, Inferred))
         inexact += [reason for part in inferred for reason in part.inexact()]
-        now = self._pass, self.taken, self._pass and self._pass.count
-        if (cursor.current, cursor.taken, cursor.more["keys"]) != now:
+        read, latest = cursor.more["read"]
+        now = self._pass, self.taken, self._pass.furthest()[0] if self._pass else 0
+        if (cursor.current, cursor.taken, read) != now:
             entry["states"] = None  # it has moved on since
-        entry["drawn"] = cursor.more["drawn"] if self._comm.rank == 0 else []
+        if read and self.loader.num_workers and not self.shape.strided:
+            entry["read"] = read, self._digest(latest)
+        entry["ranks"] = [self._comm.rank]
+        entry["drawn"] = self._dealer.describe(cursor.more["drawn"])
         workers, loaded, skipped, entry["started_with"] = cursor.more["workers"]
         if workers is None or (finished and not self.loader.persistent_workers):
             return entry, inexact
@@ -168,9 +186,10 @@ class Indexed(Source):
             if saved and self.parts.stateful:  # which leaves the samplers as they were left
                 if not own:  # the pass had other items, and another length
                     entry |= {"pass": _beginning(saved), "states": None}
-                repeat(self._begin, self.parts, entry["pass"], taken)
+                ended, found = repeat(self._begin, self.parts, entry["pass"], taken)
+                self._repeats = found or ended.count > 0  # other draws may explain a later item
             self._start_at(entry, own, None, taken, 0)
-            return self._workers_lost(entry, own)
+            return self._lost(entry, own)
         # The workers take their turns from the first one on, so a few batches may be loaded again.
         again = taken % max(1, self.loader.num_workers) if own and entry.get("workers") else 0
         if not own:
@@ -178,13 +197,15 @@ class Indexed(Source):
         elif again:
             saved = saved | {"last": None}
         placed, found = self._find(entry, saved, taken - again)
+        if own and found and "read" in entry:
+            found = placed.reaches(*entry["read"])
         self._pass = placed
         self._start_at(entry, own, lambda: placed, taken, taken - placed.count)
         lost = (
             f"{type(self._sampler).__name__} gave another order than before the checkpoint, so "
             "this epoch will repeat some samples and miss others. Seed it from set_epoch()."
         )
-        return [lost] * (not found) + self._workers_lost(entry, own)
+        return [lost] * (not found) + self._lost(entry, own)
 
     def _find(self, entry: Saved, saved: Saved, count: int) -> tuple[Pass, bool]:
         """A pass that goes on after `count` batches, or after the entry's own number of them."""
@@ -192,37 +213,32 @@ class Indexed(Source):
         told = entry["told"] and bool(self.parts.stateful)
         placed, found = repeat(self._begin, self.parts, saved, 0 if told and not saved else count)
         if saved.get("order") is not None and not (found and "first" in saved):
+            self._repeats = "first" not in saved
             keys, size = orders.from_file(saved["order"]), self._sampler.batch_size
             starts = range(count * size, len(self.loader) * size, size)
             placed.go_on_from((keys[at : at + size] for at in starts), count)
             placed.saved |= saved
             return placed, True
         if placed.count != count:
-            if entry.get("states") and not all(
-                isinstance(p, Inferred) for p in self.parts.stateful
-            ):
+            if entry.get("states") and not self.parts.are_inferred:
                 self.parts.load(entry["states"])
                 placed, told = self._begin(), True
             placed.saved |= saved
             placed.count, found = entry["taken"], told and not self.loader.num_workers
         return placed, found
 
-    def seek_dealt(
-        self, entry: Saved, passes: list[Saved], batch_size: int, live: bool
-    ) -> list[str]:
+    def seek_dealt(self, entry: Saved, passes: list[Saved], live: bool) -> list[str]:
         """A collective. `passes` are the saved ranks' own, if their order still fits the data."""
-        order, wanted = None, self.shape.draws and (entry["taken"] if live else self.parts.stateful)
-        wanted = wanted or (live and self.shape.draws and passes)
-        if wanted and passes and self._comm.rank == 0:
-            order = orders.redraw(self._sampler, self.parts, passes, batch_size)
-        if wanted and live:
-            order = broadcast_object(self._comm, order, 0, "the epoch's order")
-        keys = partial(self._dealt_keys, entry["taken"], order, passes) if live else None
+        if self.shape.draws and passes and (live or self.parts.stateful):
+            self._repeats = self._dealer.redraw(passes, live)
+        keys = partial(self._dealt_keys, entry["taken"], True) if live else None
+        needed = self.shape.draws and live and (entry["taken"] or passes)
+        missing = bool(needed) and self._dealer.order is None
         self._start_at(entry, False, keys, entry["taken"], 0)
         lost = (
             "The sampler's order cannot be drawn again, so this epoch repeats and misses samples."
         )
-        return [lost] * bool(wanted and live and order is None) + self._workers_lost(entry, False)
+        return [lost] * missing + self._lost(entry, False)
 
     def _start_at(
         self, entry: Saved, own: bool, keys: Callable[[], Any] | None, taken: int, again: int
@@ -248,12 +264,13 @@ class Indexed(Source):
                     pass
         self.parts.catch_up(entry.get("states") if own or keys is None or self.deal else None)
 
-    def _workers_lost(self, entry: Saved, own: bool) -> list[str]:
-        return [_WORKERS_LOST] * bool(entry.get("workers") and not own)
+    def _lost(self, entry: Saved, own: bool) -> list[str]:
+        hidden = self.parts.are_inferred and not self._repeats
+        return [_STATE_HIDDEN] * hidden + [_WORKERS_LOST] * bool(entry.get("workers") and not own)
 
     def _open(self) -> Iterator[Any]:
         self._batches = None
-        return self._iterate(partial(self._dealt_keys, 0) if self.deal else self._own_keys)
+        return self._iterate(partial(self._dealt_keys, 0, False) if self.deal else self._own_keys)
 
     def _iterate(self, keys: Callable[[], Iterator[Any]], states: Any = None) -> Iterator[Any]:
         loader, swapped = self.loader, {self._slot: self._tap}
@@ -274,52 +291,30 @@ class Indexed(Source):
 
     def _more(self, lasting: bool) -> dict[str, Any]:
         workers = self._workers, self._loaded, self._skipped, self._started_with
-        keys = self._pass and self._pass.count
-        return {"workers": workers, "drawn": list(self._drawn), "keys": keys}
+        read = self._pass.furthest() if self._pass else (0, None)
+        return {"workers": workers, "drawn": self._dealer.drawn, "read": read}
+
+    def _digest(self, keys: Any) -> int:
+        return digest_keys(keys)
 
     def _own_keys(self) -> Iterator[Any]:
-        self._pass, self._drawn = self._begin(), []
+        self._pass, self._dealer.drawn = self._begin(), ([], None)
         return self._pass
 
     def _begin(self) -> Pass:
-        ahead = self.loader.num_workers * (self.loader.prefetch_factor or 0) + 1
+        ahead = self._prefetches + 1
         kind = _KeptPass if self.shape.strided or is_stateful(self.loader) else Pass
-        made = kind(self._sampler, self.parts, digest_keys, ahead, self._seed_of_pass())
-        if isinstance(made, _KeptPass) and self._order_is_saved:
+        made = kind(self._sampler, self.parts, self._digest, ahead, self._seed_of_pass())
+        if isinstance(made, _KeptPass) and orders.is_saved(self.shape):
             made.wrapper = self._sampler.sampler
         return made
 
-    @property
-    def _order_is_saved(self) -> bool:
-        """A user's sampler may be unrepeatable, so a small order is saved just in case."""
-        return self.shape.draws and (self.shape.samples or 0) <= MOST_SAVED
-
-    def _dealt_keys(
-        self, first: int, order: list[Any] | None = None, passes: list[Saved] | None = None
-    ) -> Iterator[list[Any]]:
-        """Rank 0 draws a user's order for all, since the ranks' random streams have parted."""
+    def _dealt_keys(self, first: int, resumes: bool) -> Iterator[list[Any]]:
         assert self.deal is not None
-        (deal, number), comm = self.deal, self._comm
-        length, before = len(deal.epochs[number]), self.passes - 1
-        draws = order is None and (comm.rank == 0 or not self.shape.draws)
-        whole = orders.begin_whole(self._sampler, self.parts) if draws else None
-        self._pass, self._drawn = None, list(passes or ()) if order else []
-        drawn = self._drawn
-
-        def keys(order: list[Any] | None) -> Iterator[list[Any]]:
-            if order is None:
-                order = orders.flatten(whole or ())
-                if self.shape.draws:
-                    if whole is not None:
-                        small = orders.for_file(order) if self._order_is_saved else None
-                        drawn.append(whole.describe(True, None) | {"order": small})
-                    order = broadcast_object(comm, order, 0, "the epoch's order")
-            for batch in range(before * length + first, (before + 1) * length):
-                for share in deal.shares(batch, comm.rank, number):
-                    # An empty share loads one sample, to give the hooks a batch of the right form.
-                    yield [order[at % len(order)] for at in share.positions or [0]]
-
-        return keys(order)
+        (deal, number), self._pass = self.deal, None
+        length = len(deal.epochs[number])
+        batches = range((self.passes - 1) * length + first, self.passes * length)
+        return self._dealer.keys(deal, number, batches, resumes)
 
 
 def _beginning(saved: Saved) -> Saved:

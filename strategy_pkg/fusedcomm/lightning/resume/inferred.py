@@ -19,7 +19,7 @@ _GLIMPSE = 16
 
 
 def numbers_of(value: Any) -> dict[str, Any]:
-    return {name: number for name, number in _attributes(value).items() if _is_number(number)}
+    return {name: number for name, number in attributes_of(value).items() if _is_number(number)}
 
 
 class Inferred:
@@ -32,8 +32,8 @@ class Inferred:
 
     def __init__(self, owner: Any, numbers: bool = True) -> None:
         self._owner, self._has_numbers = owner, numbers
-        self._first = dict(_attributes(owner))
-        self._began = {k: digest(v) for k, v in self._first.items() if _is_small_collection(v)}
+        self._first = dict(attributes_of(owner))
+        self._began = {k: digest(v) for k, v in self._first.items() if is_small_collection(v)}
         self._glimpses = {k: _glimpse(v) for k, v in self._first.items() if k not in self._began}
         self._moving: set[str] = set()
 
@@ -41,14 +41,14 @@ class Inferred:
         state = self._numbers()
         self._moving |= {k for k, number in state.items() if not self._began_as(k, number)}
         for name, began in self._began.items():
-            if _is_small_collection(value := _attributes(self._owner).get(name)):
+            if is_small_collection(value := attributes_of(self._owner).get(name)):
                 state[name] = began, copy.deepcopy(value)
                 if digest(value) != began:
                     self._moving.add(name)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        attributes = _attributes(self._owner)
+        attributes = attributes_of(self._owner)
         for name in self._numbers().keys() - state.keys():  # set since the state was taken
             if name not in self._first:
                 del attributes[name]
@@ -63,7 +63,7 @@ class Inferred:
         return {name: state[name] for name in sorted(self._moving) if name in state}
 
     def inexact(self) -> list[str]:
-        now = _attributes(self._owner)
+        now = attributes_of(self._owner)
         return [
             f"{type(self._owner).__name__} changes its `{name}` in place, which is too large or "
             "too intricate to save, so its later orders differ. Shuffle a copy, or give it a "
@@ -79,7 +79,7 @@ class Inferred:
         return _is_number(first := self._first.get(name)) and first == number
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
 
@@ -93,7 +93,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic)
 
 
-def _is_small_collection(value: Any) -> bool:
+def is_small_collection(value: Any) -> bool:
     """Not an empty one. The cost does not grow with a large one."""
     size, left = 0, [value]
     while left and size <= MOST_SAVED:

@@ -11,7 +11,14 @@ from torch.utils.data import DistributedSampler
 
 from fusedcomm.lightning.resume import plain
 from fusedcomm.lightning.resume.digests import digest, digest_keys
+from fusedcomm.lightning.resume.inferred import MOST_SAVED
 from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, repeat
+from fusedcomm.lightning.resume.record import Shape
+
+
+def is_saved(shape: Shape) -> bool:
+    """A user's sampler may be unrepeatable, so a small order is saved just in case."""
+    return shape.draws and (shape.samples or 0) <= MOST_SAVED
 
 
 def whole_order(sampler: Any) -> Any:
@@ -48,12 +55,12 @@ def from_file(keys: Any) -> list[Any]:
     return keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
 
 
-def redraw(batches: Any, parts: Parts, passes: list[Saved], batch_size: int) -> list[Any] | None:
-    """The order of which each saved pass, one for each rank, was a stride. None if it is lost.
+def redraw(batches: Any, parts: Parts, passes: list[Saved]) -> tuple[list[Any] | None, bool]:
+    """The order of which each saved pass, one for each rank, was a stride, or None if it is lost.
 
-    The caller has to restore the random streams.
+    Also whether the sampler itself gave it again. The caller has to restore the random streams.
     """
-    size, wholes, strides = len(passes), {}, []
+    size, wholes, strides, repeats = len(passes), {}, [], True
     for rank, saved in reversed(list(enumerate(passes))):  # which leaves rank 0's state behind
         beginning: Saved = {
             name: saved[name] for name in ("start", "before_first", "states") if name in saved
@@ -66,12 +73,14 @@ def redraw(batches: Any, parts: Parts, passes: list[Saved], batch_size: int) -> 
         stride = [
             whole[at % len(whole)] for at in range(rank, len(whole) + -len(whole) % size, size)
         ]
+        agrees = saved.get("first") in (None, digest_keys(stride[: saved["batch_size"]]))
+        repeats &= agrees
         if saved.get("order") is not None:
             stride = from_file(saved["order"])
-        elif saved.get("first") not in (None, digest_keys(stride[:batch_size])):
-            return None
+        elif not agrees:
+            return None, False
         strides.append(stride)
-    return flatten(map(list, zip(*reversed(strides), strict=True)))
+    return flatten(map(list, zip(*reversed(strides), strict=True))), repeats
 
 
 def _is_integer(key: Any) -> bool:

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from fusedcomm.lightning.resume import plain, randomness
@@ -25,6 +25,11 @@ class Parts:
 
     def __init__(self, generators: list[Any], stateful: list[Any]) -> None:
         self.generators, self.stateful = generators, stateful
+
+    @property
+    def are_inferred(self) -> bool:
+        """Whether there are any, and none says itself what its state is."""
+        return bool(self.stateful) and all(isinstance(part, Inferred) for part in self.stateful)
 
     def states(self) -> list[Any]:
         return [copy.deepcopy(part.state_dict()) for part in self.stateful]
@@ -66,7 +71,8 @@ class Pass(Iterator[Any]):
         self.count = 0
         self.random_after_first: int | None = None  # a digest
         self._recent: deque[Any] = deque(maxlen=ahead + 1)
-        self._put_back = _NOTHING
+        self._waiting: deque[Any] = deque()  # read from `items`, and not yet yielded
+        self._deferred: randomness.State | None = None
         with self._beginning(0):
             self.saved: Saved = {
                 "start": randomness.capture(parts.generators),
@@ -75,19 +81,43 @@ class Pass(Iterator[Any]):
             self.items = iter(iterable)
 
     def __next__(self) -> Any:
-        if self._put_back is not _NOTHING:
-            item, self._put_back = self._put_back, _NOTHING
-        elif self.count or "first" in self.saved:
-            item = next(self.items)
-        else:
-            with self._beginning(1):
-                self.saved["before_first"] = randomness.capture(self._parts.generators)
-                item = next(self.items)
-            self.random_after_first = digest(randomness.capture())
-            self.saved |= {"first": self._digest(item), "after_first": self._parts.states()}
+        if self._deferred is not None:
+            randomness.restore(self._deferred, self._parts.generators)
+            self._deferred = None
+        item = self._waiting.popleft() if self._waiting else self._read()
         self.count += 1
         self._recent.append(item)
         return item
+
+    def _read(self) -> Any:
+        if self.count or "first" in self.saved:
+            return next(self.items)
+        with self._beginning(1):
+            self.saved["before_first"] = randomness.capture(self._parts.generators)
+            item = next(self.items)
+        self.random_after_first = digest(randomness.capture())
+        self.saved |= {"first": self._digest(item), "after_first": self._parts.states()}
+        return item
+
+    def read_ahead(self, count: int) -> None:
+        """Reads the first `count` items now, since what a sampler draws depends on the moment."""
+        with suppress(StopIteration):
+            while self.count + len(self._waiting) < count:
+                self._waiting.append(self._read())
+
+    def defer_draws(self) -> None:
+        """The first item was read too early, so the streams will show its draws when it is due."""
+        self._deferred = randomness.capture(self._parts.generators)
+
+    def furthest(self) -> tuple[int, Any]:
+        """How many items have been read, and the latest of them."""
+        latest = self._waiting[-1] if self._waiting else self.item(self.count)
+        return self.count + len(self._waiting), latest
+
+    def reaches(self, count: int, last: int | None) -> bool:
+        """Reads ahead as far as a saved pass had, and tells whether that gave the same item."""
+        self.read_ahead(count)
+        return self._digest(self.furthest()[1]) == last
 
     def item(self, count: int) -> Any:
         """The latest of the first `count` items, or None if it is no longer known."""
@@ -104,7 +134,7 @@ class Pass(Iterator[Any]):
         return saved | {"last": None if last is None else self._digest(last)}
 
     def go_on_from(self, items: Any, count: int) -> None:
-        self.items, self.count, self._put_back = iter(items), count, _NOTHING
+        self.items, self.count, self._waiting = iter(items), count, deque()
 
     def _beginning(self, step: int) -> AbstractContextManager[None]:
         return nullcontext() if self._seed is None else randomness.seeded(self._seed + step)
@@ -120,7 +150,7 @@ class Pass(Iterator[Any]):
             return False
         agrees = bool(done) or saved.get("first", self.saved["first"]) == self.saved["first"]
         if not (agrees and count):
-            self._put_back, self.count = item, 0
+            self._waiting, self.count = deque([item]), 0
             return agrees
         self.count = done + 1
         deque(itertools.islice(self, max(0, count - self.count)), maxlen=0)
@@ -155,8 +185,8 @@ def repeat(begin: Callable[[], Pass], parts: Parts, saved: Saved, count: int) ->
     for states, use_up, done in tries:
         again = start(states, use_up)
         if again.replay(evidence, done, count):
-            if coming:  # the first item must be drawn when its time comes
-                again = start(states, use_up)
+            if coming:
+                again.defer_draws()
             again.saved |= saved
             return again, True
     return again, False

@@ -19,6 +19,7 @@ class World:
     keep_global_batch: bool = True
     no_accumulation: str | None = None  # what rules it out, if anything does
     least_share: int = 1
+    virtual_ranks: int = 0  # for how many of them its sampler has proved able to run
     # These are known only once the loaders have been batched.
     batches_per_epoch: float = math.inf
     steps_left: int | None = None  # before `max_steps`
@@ -64,12 +65,29 @@ def choose_deal(record: Record, world: World) -> Deal | None:
     return None
 
 
+def choose_virtual_ranks(record: Record, world: World) -> int:
+    """For a lone loader that cannot be dealt: the ranks to run its sampler for, if it can be."""
+    if len(record.shapes) != 1 or len(world.shapes) != 1 or not world.keep_global_batch:
+        return 0
+    resized = record.world_size != world.size and record.turns == 1
+    ranks = record.virtual_ranks or (record.loader_batches if resized else 0)
+    before, now = (
+        (side.accumulation_setting, shape.samples, shape.batch_size, shape.strided)
+        for side in (record, world)
+        for shape in side.shapes
+    )
+    may = ranks <= world.size or not world.no_accumulation
+    return ranks if before == now and may and not world.shapes[0].strided else 0
+
+
 def choose_turns(record: Record, world: World) -> int:
     """For loaders that cannot be dealt: how many of their batches a rank runs as one.
 
     More than one keeps the global batch on a half, a third or a quarter of the first run's ranks.
     """
-    turns, odd = divmod((record.world_size or 0) * record.turns, world.size)
+    if world.virtual_ranks:
+        return ceil_div(world.virtual_ranks, world.size)
+    turns, odd = divmod(record.loader_batches, world.size)
     may = world.keep_global_batch and not (world.no_accumulation or record.epochs or odd)
     same_setting = record.accumulation_setting == world.accumulation_setting
     if not (may and same_setting and turns and len(record.shapes) == len(world.shapes)):
@@ -102,7 +120,7 @@ def plan(record: Record, world: World) -> Plan:
         and same_data
         and before == now
         and len(record.ranks[0]["loaders"]) == len(world.shapes)
-        and not (deal or record.dealt)
+        and not (deal or record.dealt or record.virtual_ranks)
     )
 
     batches = 0
@@ -111,7 +129,9 @@ def plan(record: Record, world: World) -> Plan:
     elif comparable and same_data and len(epochs) == 1:
         batches, epoch = _place(record, epochs[0], int(world.batches_per_epoch))
         deal = _deal((epoch,), world) if deal or epoch.remainder else None
-    elif same_places or (comparable and same_data and epochs == record.epochs):
+    elif (
+        same_places or world.virtual_ranks or (comparable and same_data and epochs == record.epochs)
+    ):
         batches = int(min(point.batches, world.batches_per_epoch))
     else:
         batches = _same_fraction(record, world.batches_per_epoch)
@@ -123,7 +143,9 @@ def plan(record: Record, world: World) -> Plan:
             f"gradient accumulation, which {world.no_accumulation} rules out. Going on as with "
             f"keep_global_batch=False, at {now * accumulation}."
         )
-    inexact += _lost_with_the_ranks(record, world, comparable, before == now)
+    inexact += _lost_with_the_ranks(record, world)
+    if not (comparable or world.virtual_ranks):
+        inexact += _lost_with_the_loaders(record, world, before == now)
 
     total = point.total_batches
     if before != now and record.world_size and not math.isinf(world.batches_per_epoch):
@@ -178,8 +200,8 @@ def _widths(record: Record, world: World, epochs: tuple[Epoch, ...]) -> tuple[in
     before, now = (sum(s.batch_size or 0 for s in side.shapes) for side in (record, world))
     if not (before and now):
         before = now = 1
-    before *= (record.world_size or world.size) * record.turns
-    return before, now * world.size * choose_turns(record, world)
+    batches = world.virtual_ranks or world.size * choose_turns(record, world)
+    return before * (record.loader_batches or world.size), now * batches
 
 
 def _same_data(record: Record, world: World) -> bool:
@@ -240,9 +262,7 @@ def _why_misplaced(record: Record, world: World, batches: int, same_width: bool)
     )
 
 
-def _lost_with_the_ranks(
-    record: Record, world: World, dealable: bool, same_width: bool
-) -> list[str]:
+def _lost_with_the_ranks(record: Record, world: World) -> list[str]:
     if record.world_size is None or record.holds_each_of(world.size):
         return []
     if record.world_size == world.size:
@@ -251,15 +271,17 @@ def _lost_with_the_ranks(
             lost
         )
     lost = ", ".join([*record.needs_own_state, *record.needs_same_size])
-    reasons = [f"On another number of ranks these differ: {lost}."] * bool(lost)
+    return [f"On another number of ranks these differ: {lost}."] * bool(lost)
+
+
+def _lost_with_the_loaders(record: Record, world: World, same_width: bool) -> list[str]:
     point = record.point
-    told = point.in_epoch and point.batches and not point.last_batch
-    if not (dealable or told) and world.keep_global_batch:
-        lost = (
-            "their batches may hold other samples" if same_width else "the global batch is not kept"
-        )
-        reasons.append(f"These training loaders cannot be dealt anew, so {lost}.")
-    return reasons
+    resized = record.virtual_ranks or record.world_size not in (None, world.size)
+    told = point.in_epoch and point.batches and not point.last_batch  # by `_why_misplaced`
+    if told or not (resized and world.keep_global_batch):
+        return []
+    lost = "their batches may hold other samples" if same_width else "the global batch is not kept"
+    return [f"These training loaders cannot be dealt anew, so {lost}."]
 
 
 def _steps_left(world: World, point: Point, per_epoch: float, accumulation: int) -> int:
@@ -283,8 +305,9 @@ def _summary(
     start = f"fusedcomm: resuming {ranks} rank{'s' * (size > 1)} at epoch {epoch}"
     if not (epochs and record.epochs):
         turns = choose_turns(record, world)
-        how = f"; accumulating {turns * accumulation} batches to keep the global batch"
-        return f"{start}, batch {point.batches}{how * (turns > 1)}"
+        how = f"accumulating {turns * accumulation} batches" if turns > 1 else "splitting batches"
+        keeps = turns > 1 or 0 < world.virtual_ranks < size
+        return f"{start}, batch {point.batches}" + f"; {how} to keep the global batch" * keeps
     one = len(epochs) == 1
     start += f", sample {epochs[0].position(point.batches)}" if one else f", batch {point.batches}"
     before, width = _widths(record, world, epochs)

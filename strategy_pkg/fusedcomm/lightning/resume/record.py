@@ -44,6 +44,7 @@ class Record:
     epochs: tuple[Epoch, ...] = ()  # of the loaders, if all are strided
     dealt: bool = False
     turns: int = 1  # how many batches of loaders that cannot be dealt a rank ran as one
+    virtual_ranks: int = 0  # for how many ranks the sampler was run, if not for the real ones
     common_seed: int | None = None
     loaded_at: tuple[int | None, int | None] = (None, None)  # epochs: training, validation data
     requires_grad: dict[str, bool] = field(default_factory=dict)  # where changed during training
@@ -59,6 +60,11 @@ class Record:
 
     def holds_each_of(self, size: int) -> bool:
         return self.world_size == len(self.ranks) == size
+
+    @property
+    def loader_batches(self) -> int:
+        """How many of the loaders' own batches made one batch over all ranks."""
+        return self.virtual_ranks or (self.world_size or 0) * self.turns
 
     def for_rank(self, rank: int, size: int) -> dict[str, Any]:
         """The rank's own entry, or else rank 0's."""

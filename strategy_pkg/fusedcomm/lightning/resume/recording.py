@@ -110,6 +110,7 @@ def _record(
         epochs=run.feed.epochs(snapshot.bookmark),
         dealt=snapshot.bookmark.deal is not None,
         turns=run.feed.turns,
+        virtual_ranks=run.feed.virtual_ranks,
         common_seed=run.feed.common_seed,
         loaded_at=run.loops.loaded_at(),
         requires_grad={k: v for k, v in flags.items() if run.first_flags.get(k, v) != v},

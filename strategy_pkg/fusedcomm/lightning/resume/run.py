@@ -78,6 +78,7 @@ class Run:
         self.resuming: Resuming | None = None
         self.resumed: Record | None = None  # until the first optimizer step after it
         self.batched_like: Record | None = None  # for loaders that are made again later
+        self.virtual_ranks = 0  # for the same
         self.loaded: list[tuple[Any, str]] = []
         self.deferred: dict[str, dict[str, Any]] = {}  # by callback, for as long as `resumed`
         self.holds_gradients = False  # which the next batch must add to, not clear

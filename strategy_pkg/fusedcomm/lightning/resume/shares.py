@@ -138,3 +138,19 @@ class Deal:
         mine = range(ceil_div(total * rank, self.size), ceil_div(total * (rank + 1), self.size))
         shares = [Share(stretches[loader][piece::total], self.size / total) for piece in mine]
         return shares + [Share(range(0), 0.0)] * (ceil_div(total, self.size) - len(mine))
+
+
+def share_out(sizes: list[int], size: int, rank: int, least: int) -> list[tuple[int, Share]]:
+    """A rank's shares of ready-made batches of these `sizes`, each with the number of its batch.
+
+    The batches weigh the same. They stay whole, except those of a last turn that has too few.
+    """
+    whole, left = divmod(len(sizes), size)
+    found = [(number, range(sizes[number])) for number in range(rank * whole, (rank + 1) * whole)]
+    if left:
+        piece, among = divmod(rank, left)
+        number = size * whole + among
+        pieces = max(1, min(len(range(among, size, left)), sizes[number] // least))
+        mine = range(sizes[number] * piece // pieces, sizes[number] * (piece + 1) // pieces)
+        found.append((number, mine if piece < pieces else range(0)))
+    return [(n, Share(mine, size * len(mine) / (sizes[n] or 1) / len(sizes))) for n, mine in found]
