@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fusedcomm import FusedCommStrategy
-from tests.loaders import COUNT, LOADERS, SELF_SHARDED, STREAMS, KeepsPosition
+from tests.loaders import COUNT, LOADERS, SELF_SHARDED, WITHOUT_LENGTH, KeepsPosition, Shrinking
 from tests.models import Net, samples, weights
 
 PARTS = [
@@ -34,6 +34,7 @@ NOISY += "augmented", "workers", "persistent", "much in place"
 SAVES = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_batch_start"]
 INTERRUPTS = ["on_after_backward", "optimizer_step", "on_validation_batch_end"]
 INTERRUPTS += ["on_train_epoch_start"]
+LATER = "would have come to differ|The new training loader"  # what no resume can foresee
 WAYS = [*SAVES, *INTERRUPTS, "should_stop", "max_steps", "SIGINT", "SIGTERM"]
 
 
@@ -56,7 +57,7 @@ def draw(seed):
     if "manual" in parts:
         parts -= {"swa", "plateau", "finder", "accumulation"}
         way = "on_after_backward" if way == "optimizer_step" else way
-    if loader in (*STREAMS, "budgeted"):
+    if loader in WITHOUT_LENGTH:
         parts -= {"swa"}
     if loader in ("two", "uneven"):  # whose last batch may be one sample
         parts -= {"norm", "own buffers"}
@@ -146,6 +147,9 @@ class Model(Net):
 
     def on_train_epoch_start(self):
         self.epochs_begun += 1
+        sampler = getattr(self.trainer.train_dataloader, "batch_sampler", None)
+        if isinstance(sampler, Shrinking):
+            sampler.dropped = 2 * self.current_epoch
         if "epoch scale" in self.parts:
             self.scale = 1 / (1 + self.current_epoch)
         if "late scale" in self.parts and self.current_epoch == 1:
@@ -250,6 +254,7 @@ def leg(rank, case, size, folder, resumes, ends, ddp):
     options |= {"val_check_interval": 2} if "frequent validation" in parts else {}
     options |= {"limit_train_batches": 4} if case.loader == "reads on" else {}
     options |= {"reload_dataloaders_every_n_epochs": 2} if case.loader == "growing" else {}
+    options |= {"reload_dataloaders_every_n_epochs": 1} if case.loader == "switching" else {}
     options |= {"use_distributed_sampler": case.loader not in SELF_SHARDED}
     options |= {"max_steps": case.at // 2 + 1} if ends and case.way == "max_steps" else {}
     settings = {"broadcast_buffers": "own buffers" not in parts, **case.strategy}
@@ -345,7 +350,8 @@ def check(pools, case, folder):
     """It is exact or says so, and is never further off than under ddp. Returns which it was."""
     if (outcome := resume(pools, case, folder / "ours")) is None:
         return "never stopped"
-    assert len(outcome.warnings) < len(case.sizes), (case, outcome)
+    at_resumes = [each for each in outcome.warnings if not re.search(LATER, each)]
+    assert len(at_resumes) < len(case.sizes), (case, outcome)
     if outcome.distance <= tolerance(case):
         return "exact"
     assert outcome.warnings, (case, outcome)
@@ -363,9 +369,6 @@ def check(pools, case, folder):
     if quiet != case:
         verdict = check(pools, quiet, folder / "quiet")
         return verdict if "further" in verdict else "warned, and nearer without its noise"
-    assert re.search("dealt anew|Keeping the global batch", outcome.warnings[0]), (
-        case,
-        outcome,
-        theirs,
-    )
+    other_batches = f"dealt anew|Keeping the global batch|later orders may differ|{LATER}"
+    assert re.search(other_batches, " ".join(outcome.warnings)), (case, outcome, theirs)
     return "warned, and further off on other batches"

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -159,6 +160,71 @@ class Budgeted:
         self.epoch += 1
 
 
+class Shrinking(Budgeted):
+    """The module's hook sets its `dropped`, which shortens later epochs."""
+
+    dropped = 0
+
+    def __len__(self):
+        return (COUNT // BATCH - self.dropped) // self.world_size
+
+    def __iter__(self):
+        starts = range(self.rank * BATCH, COUNT, self.world_size * BATCH)[: len(self)]
+        return (list(range(at, at + BATCH)) for at in starts)
+
+
+class SharesItsSeed(DistributedSampler):
+    """It also tells the dataset the epoch, and pads to whole batches."""
+
+    def __init__(self, dataset):
+        super().__init__(dataset)
+        self.num_samples = -(-self.num_samples // BATCH) * BATCH
+        self.total_size = self.num_samples * self.num_replicas
+
+    def __iter__(self):
+        dist.broadcast(seed := torch.randint(1000, ()), 0)
+        self.seed, self.dataset.shift = int(seed), self.epoch
+        return super().__iter__()
+
+
+class Shifted(Augmented):
+    shift = 0
+
+    def __len__(self):
+        return COUNT - 7
+
+    def __getitem__(self, index):
+        return self.data[index + self.shift]
+
+
+class HasAQuota(Sampler):
+    """Its first batches and its length, of which it has none, do not show the quota."""
+
+    def __init__(self, rank, size):
+        self.rank, self.num_replicas, self.quota = rank, size, COUNT // size
+
+    def __iter__(self):
+        return iter(range(self.rank, COUNT, self.num_replicas)[: self.quota])
+
+
+class SetsItsQuota(HasAQuota):
+    def __init__(self, rank, size):
+        self.rank, self.num_replicas, self.quota = rank, size, COUNT
+
+    def set_epoch(self, epoch):
+        self.quota = COUNT // self.num_replicas
+
+
+class SortedAtFirst(DistributedSampler):
+    def __init__(self, dataset):
+        super().__init__(dataset, shuffle=False)
+        self.dice = random.Random(self.rank)
+
+    def __iter__(self):
+        mine = list(super().__iter__())
+        return iter(self.dice.sample(mine, len(mine)) if self.epoch else mine)
+
+
 class ShardedAtOnce(PairKeys):
     def __init__(self, rank, size):
         self.rank, self.world_size, self.mine = rank, size, range(rank, COUNT, size)
@@ -256,7 +322,7 @@ def _place(data):
     return data.trainer.global_rank, data.trainer.world_size
 
 
-STREAMS = "stream", "stateful stream", "reads on", "stream in workers", "files"  # with no length
+STREAMS = "stream", "stateful stream", "reads on", "stream in workers", "files"
 LOADERS = {
     "shuffled": lambda data: DataLoader(samples(COUNT), BATCH, shuffle=True),
     "uneven": lambda data: DataLoader(samples(COUNT - 5), BATCH, shuffle=True),
@@ -297,7 +363,15 @@ LOADERS = {
     "parting": lambda data: _by(Parting(range(COUNT), BATCH, False)),
     "budgeted": lambda data: _by(Budgeted(*_place(data))),
     "sharded at once": lambda data: _over(ShardedAtOnce(*_place(data))),
+    "shrinking": lambda data: _by(Shrinking(*_place(data))),
+    "shared seed": lambda data: _over(SharesItsSeed(shifted := Shifted()), shifted),
+    "quota": lambda data: _over(HasAQuota(*_place(data))),
+    "quota by epoch": lambda data: _over(SetsItsQuota(*_place(data))),
+    "sorted at first": lambda data: _over(SortedAtFirst(samples(COUNT))),
+    "switching": lambda data: LOADERS["quota" if data.trainer.current_epoch else "budgeted"](data),
     "alternating": lambda data: _over(Alternates()),
     "cycling": lambda data: _over(Cycles()),
 }
-SELF_SHARDED = "budgeted", "sharded at once"
+_UNSIZED_SAMPLERS = "budgeted", "quota", "quota by epoch", "switching"
+WITHOUT_LENGTH = *STREAMS, *_UNSIZED_SAMPLERS
+SELF_SHARDED = *_UNSIZED_SAMPLERS, "sharded at once", "shrinking"

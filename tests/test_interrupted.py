@@ -77,6 +77,8 @@ EXACT = {
     "the same, read ahead and cut short": Case(
         (), "pools in workers", at=4, sizes=(2, 1), options={"limit_train_batches": 0.5}
     ),
+    "the same, in epochs that a hook shortens": Case(("plateau",), "shrinking", at=2, sizes=(4, 2)),
+    "a sampler with a collective, that tells the dataset": Case((), "shared seed", sizes=(4, 2)),
     "sharded gradients": Case(("accumulation",), sizes=(2, 3), strategy={"shard_gradients": True}),
 }
 
@@ -153,8 +155,12 @@ def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
         (Case((), "cycling", "on_train_epoch_end"), "state that is not in the checkpoint"),
         (Case(loader="alternating", sizes=(2, 3)), "state that is not in the checkpoint"),
         (Case(("dropout",), "pools in workers"), "another order"),
-        (Case(loader="parting", sizes=(2, 1)), "unequal amounts of random numbers"),
+        (Case(loader="parting", sizes=(2, 1)), "would have come to differ"),
         (Case(loader="parting", at=14, sizes=(2, 1)), "cannot be dealt anew"),
+        (Case(loader="quota", at=2, sizes=(2, 1)), "cannot be dealt anew"),
+        (Case(loader="quota by epoch", at=2, sizes=(1, 2)), "cannot be dealt anew"),
+        (Case(loader="sorted at first", at=2, sizes=(2, 1)), "cannot be dealt anew"),
+        (Case(loader="switching", at=2, sizes=(2, 1)), "The new training loader"),
         (Case(loader="sharded at once", sizes=(2, 3)), "cannot be dealt anew"),
         (Case(loader="stateful stream", at=5, sizes=(1, 3)), "from its beginning"),
         (Case(("dropout",), way="on_after_backward", at=1, sizes=(2, 3)), "dropout"),

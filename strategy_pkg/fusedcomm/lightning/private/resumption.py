@@ -42,12 +42,18 @@ def shape_feed(run: Run) -> None:
 
 
 def _try_virtual_ranks(run: Run, record: Record) -> None:
-    """Loaders that are made again in a later epoch follow what was found at the resume."""
+    """Loaders that are made again in a later epoch have them only if those at the resume did."""
     world = _world(run)
     ranks = choose_virtual_ranks(record, world) if run.resuming else run.virtual_ranks
     source = run.feed.virtual_source(ranks, world.least_share)
-    if source is not None and (not run.resuming or source.fits(record, _pass_epoch(record.point))):
+    epoch = _pass_epoch(record.point) if run.resuming else None
+    if source is not None and source.fits(record, epoch):
         run.feed.use_virtual(source)
+    elif ranks and not run.resuming:
+        rank_zero_warn(
+            "This resume is not exact. The new training loader's sampler differs from the saved "
+            "one and cannot be run for the first run's ranks, so batches differ from here on."
+        )
     run.virtual_ranks = run.feed.virtual_ranks
 
 

@@ -12,6 +12,7 @@ from fusedcomm.lightning.resume import randomness
 from fusedcomm.lightning.resume.dealer import saved_passes
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.indexed import Indexed, is_indexed
+from fusedcomm.lightning.resume.likeness import knows_its_rank
 from fusedcomm.lightning.resume.passes import Saved
 from fusedcomm.lightning.resume.plan import Plan, own_epochs
 from fusedcomm.lightning.resume.record import Record, Shape
@@ -19,7 +20,6 @@ from fusedcomm.lightning.resume.shares import Deal, Epoch
 from fusedcomm.lightning.resume.source import Cursor, Source
 from fusedcomm.lightning.resume.streams import Stream
 from fusedcomm.lightning.resume.virtual import Virtual
-from fusedcomm.lightning.resume.virtual_ranks import knows_its_rank
 
 
 class Bookmark(NamedTuple):
@@ -77,7 +77,7 @@ class Feed:
         source = self.sources[0]
         if not (ranks and self.may_deal and len(self.sources) == 1 and type(source) is Indexed):
             return None
-        if source.loader.batch_sampler is None or not knows_its_rank(source.samplers):
+        if source.loader.batch_sampler is None or not any(map(knows_its_rank, source.samplers)):
             return None
         return Virtual(source.loader, self._comm, self._unwrap, ranks, least)
 
@@ -87,7 +87,7 @@ class Feed:
 
     @property
     def virtual_ranks(self) -> int:
-        return sum(source.ranks.size for source in self.sources if isinstance(source, Virtual))
+        return sum(source.size for source in self.sources if isinstance(source, Virtual))
 
     @property
     def groups_batches(self) -> bool:
@@ -100,10 +100,6 @@ class Feed:
         if self.deal is None:
             return self.virtual_ranks % self._comm.size != 0
         return not self.deal.keeps_batches
-
-    @property
-    def _is_sharded_by_us(self) -> bool:
-        return self.virtual_ranks > 0 or all(source.shape.strided for source in self.sources)
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -139,7 +135,7 @@ class Feed:
             ranks, rest = size * self.turns, iter(first[1:])
             weights = [(turn < len(first)) / len(first) for turn in range(self.turns)]
             if isinstance(source := self.sources[0], Virtual):
-                ranks, weights = source.ranks.size, source.weights.pop(number)
+                ranks, weights = source.size, source.weights.pop(number)
             first, more = first[0], partial(next, rest, first[0])
         else:
             ranks = self.deal.epochs[0].batching.ranks
@@ -189,7 +185,7 @@ class Feed:
 
     def _will_end_together(self) -> bool:
         """A collective, which may save one in each batch of the epoch."""
-        if self._is_sharded_by_us:
+        if all(source.shape.strided for source in self.sources):
             return True
         mine = [(source.sure_length(), source.taken) for source in self.sources]
         everyone = allgather_object(self._comm, mine, "the loaders' lengths")
@@ -205,7 +201,8 @@ class Feed:
 
     def compare_first(self, batch: Any) -> None:
         """A collective, once in a fit."""
-        if self._compared or self._comm.size == 1 or self._is_sharded_by_us:
+        ours = self.virtual_ranks or all(source.shape.strided for source in self.sources)
+        if self._compared or self._comm.size == 1 or ours:
             return
         self._compared = True
         digests = allgather_object(self._comm, digest(batch), "the first batch")

@@ -1,6 +1,5 @@
 """Loaders that fetch what a sampler names. They resume without loading what was skipped."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fusedcomm._torch_private import copy_loader, iterate_with, running_workers
 from fusedcomm.comm import Communicator
-from fusedcomm.lightning.resume import orders, randomness
+from fusedcomm.lightning.resume import likeness, orders, randomness
 from fusedcomm.lightning.resume.dealer import Dealer
 from fusedcomm.lightning.resume.digests import digest_keys
 from fusedcomm.lightning.resume.inferred import Inferred
@@ -19,6 +18,7 @@ from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, is_stateful, r
 from fusedcomm.lightning.resume.record import Shape
 from fusedcomm.lightning.resume.shares import Deal
 from fusedcomm.lightning.resume.source import Cursor, Source, comes_from, length_of
+from fusedcomm.lightning.resume.tap import Tap
 from fusedcomm.lightning.resume.workers import WorkerStreams, batches_of_each
 
 _STOCK = ("torch", "torchdata", "lightning", "lightning_fabric")
@@ -59,27 +59,6 @@ def _is_strided(loader: Any, comm: Communicator) -> bool:
     )
 
 
-class _Tap:
-    """Takes the sampler's place in the loader. For anyone but the Trainer, it is the sampler."""
-
-    def __init__(self, sampler: Any) -> None:
-        self.tapped = sampler
-        self.keys: Callable[[], Iterator[Any]] | None = None
-        self.length: int | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.tapped, name)
-
-    def __len__(self) -> int:
-        return len(self.tapped) if self.length is None else self.length
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.tapped) if self.keys is None else self.keys()
-
-    def __reduce__(self) -> Any:
-        return copy.copy, (self.tapped,)
-
-
 class _KeptPass(Pass):
     """For a strided loader: keeps a small order, and shows torchdata the state that it expects."""
 
@@ -106,12 +85,12 @@ class Indexed(Source):
         self._comm = comm
         self._slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._sampler = sampler = getattr(loader, self._slot)
-        if isinstance(sampler, _Tap):  # from an earlier fit with the same CombinedLoader
+        if isinstance(sampler, Tap):  # from an earlier fit with the same CombinedLoader
             self._sampler, loader = (
                 sampler.tapped,
                 copy_loader(loader, {self._slot: sampler.tapped}),
             )
-        self._tap, inner = _Tap(self._sampler), getattr(self._sampler, "sampler", None)
+        self._tap, inner = Tap(self._sampler), getattr(self._sampler, "sampler", None)
         found = [loader.sampler, self._sampler, inner, unwrap(inner), unwrap(loader.sampler)]
         samplers = list({id(each): each for each in found if each is not None}.values())
         parts = parts_of(samplers, randomness.generators_of([loader, *samplers, loader.dataset]))
@@ -129,6 +108,8 @@ class Indexed(Source):
             shape = Shape(shape.length, len(inner.dataset), size, True, inner.seed, *flags)
         super().__init__(loader, shape, parts)
         self.deal: tuple[Deal, int] | None = None  # with this loader's number in it
+        ranked = not shape.strided and any(map(likeness.knows_its_rank, self.samplers))
+        self._opened = likeness.traits_of(self.samplers, loader.dataset) if ranked else None
         self._dealer = Dealer(comm, self._sampler, parts, shape)
         self._workers: WorkerStreams | None = None
         self._started_with: randomness.State | None = None  # from which workers get their seeds
@@ -151,7 +132,7 @@ class Indexed(Source):
     def set_length(self, length: int) -> None:
         """The user's own loader stays as it is."""
         if length != len(self.loader):
-            self._tap.length = length
+            self._tap.tapped_length = lambda: length
             self.loader = copy_loader(self.loader, {self._slot: self._tap})
 
     def describe(self, cursor: Cursor, finished: bool) -> tuple[Saved, list[str]]:
@@ -166,7 +147,12 @@ class Indexed(Source):
             entry["states"] = None  # it has moved on since
         if read and self.loader.num_workers and not self.shape.strided:
             entry["read"] = read, self._digest(latest)
-        entry["ranks"] = [self._comm.rank]
+        if self._opened is not None:
+            traits = likeness.traits_of(self.samplers, self.loader.dataset)
+            entry |= {
+                "ranks": [self._comm.rank],
+                "likeness": likeness.describe(self._opened, traits),
+            }
         entry["drawn"] = self._dealer.describe(cursor.more["drawn"])
         workers, loaded, skipped, entry["started_with"] = cursor.more["workers"]
         if workers is None or (finished and not self.loader.persistent_workers):
@@ -283,11 +269,11 @@ class Indexed(Source):
             self._started_with = randomness.capture(self.parts.generators)
             self._loaded = [0] * loader.num_workers
             swapped |= {"collate_fn": self._workers.collate, "worker_init_fn": self._workers.init}  # type: ignore[dict-item]
-        self._tap.keys, self._skipped = keys, 0
+        self._tap.tapped_keys, self._skipped = keys, 0
         try:
             return iterate_with(loader, self._tap, swapped)
         finally:
-            self._tap.keys = None
+            self._tap.tapped_keys = None
 
     def _more(self, lasting: bool) -> dict[str, Any]:
         workers = self._workers, self._loaded, self._skipped, self._started_with

@@ -12,12 +12,12 @@ import torch
 
 State = dict[str, Any]
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def generators_of(owners: Iterable[Any]) -> list[Any]:
     found = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-    kept = {id(value): value for value in found if isinstance(value, _GENERATORS)}
+    kept = {id(value): value for value in found if isinstance(value, GENERATORS)}
     stateful = (each for each in kept.values() if not isinstance(each, random.SystemRandom))
     return sorted(stateful, key=lambda each: not isinstance(each, torch.Generator))
 
@@ -26,11 +26,11 @@ def capture(generators: Sequence[Any] = (), device: torch.device | None = None) 
     """Cheap enough for every batch."""
     module = _accelerator(device)
     return {
-        "torch": _state(torch.default_generator),
+        "torch": state_of(torch.default_generator),
         "device": module and module.get_rng_state(device).numpy(),
-        "python": _state(random),
-        "numpy": _state(np.random),
-        "generators": [_state(generator) for generator in generators],
+        "python": state_of(random),
+        "numpy": state_of(np.random),
+        "generators": [state_of(generator) for generator in generators],
     }
 
 
@@ -92,7 +92,7 @@ def _kind(generator: Any) -> str:
     return "python" if hasattr(generator, "getstate") else "numpy"
 
 
-def _state(generator: Any) -> tuple[str, Any]:
+def state_of(generator: Any) -> tuple[str, Any]:
     match kind := _kind(generator):
         case "torch":
             return kind, generator.get_state().numpy()

@@ -1,7 +1,8 @@
 """A loader that cannot be dealt, but whose sampler can be run for each of the first run's ranks.
 
-Rank 0 runs it for all those virtual ranks, since only its random streams are the first run's. It
-broadcasts their batches of keys, and every rank loads its shares of them.
+Every rank runs it for all those virtual ranks, so that whatever else it does, such as a collective,
+happens everywhere. Only rank 0's random streams are the first run's, so its batches of keys are
+broadcast, and every rank loads its shares of them.
 """
 
 import itertools
@@ -13,15 +14,16 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
+from fusedcomm._torch_private import copy_loader
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.gather import allgather_object
-from fusedcomm.lightning.resume import randomness
+from fusedcomm.lightning.resume import likeness, randomness
 from fusedcomm.lightning.resume.digests import digest, digest_keys
 from fusedcomm.lightning.resume.indexed import Indexed, is_stock, parts_of
 from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, repeat
 from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.shares import ceil_div, share_out
-from fusedcomm.lightning.resume.source import Cursor
+from fusedcomm.lightning.resume.source import Cursor, length_of
 from fusedcomm.lightning.resume.virtual_ranks import VirtualRanks, copies_of
 from fusedcomm.training.state import broadcast_object
 
@@ -34,55 +36,81 @@ _SECOND_HAND = (
 )
 
 
+# Each rank holds a copy of the sampler for each virtual one, and that may hold the whole order.
+_MOST_KEYS = 2**25
+
+
 class Virtual(Indexed):
+    ranks: VirtualRanks  # once it fits
+
     def __init__(
         self, loader: Any, comm: Communicator, unwrap: Callable[[Any], Any], size: int, least: int
     ) -> None:
         """A piece of a batch has at `least` so many samples."""
         super().__init__(loader, comm, unwrap, may_deal=False)
-        self.ranks = VirtualRanks(self.samplers, self.parts.generators, size)
-        self.turns, self._least = ceil_div(size, comm.size), least
+        self.size, self.turns, self._least = size, ceil_div(size, comm.size), least
         self.weights: dict[int, list[float]] = {}  # of the shares that have been loaded, by batch
-        self._witnesses = [0]  # the virtual ranks whose batches a pass's digests cover
-        self._saved: Saved = {}  # their entries in the checkpoint, as one
+        self._saved: Saved = {}  # the saved ranks' entries, as one
         self._heard: Saved | None = None  # on the other ranks, how rank 0's pass began
-        self._lengths, self._warned = self.ranks.lengths(), False
-        if all(self._lengths):
-            self.set_length(min(each or 0 for each in self._lengths) * self.turns)
-            self.shape = replace(self.shape, length=len(self.loader))
+        self._warned = False
 
-    def fits(self, record: Record, epoch: int) -> bool:
-        """A collective. Whether the virtual ranks give what the saved ones gave in that epoch."""
+    def fits(self, record: Record, epoch: int | None) -> bool:
+        """A collective. Whether the virtual ranks have the saved ones' samplers.
+
+        With an `epoch`, they must also give the batches that those gave in it.
+        """
         entries = [rank["loaders"][0] for rank in record.ranks]
-        self._saved = _joined(entries[:1] if record.virtual_ranks else entries)
-        if not self._saved:
+        entries = entries[:1] if record.virtual_ranks else entries
+        if not all(entry.get("pass") and entry.get("likeness") for entry in entries):
             return False
-        self._witnesses = self._saved["ranks"]
+        self._saved = _joined(entries)
         self._saved["taken"] = self._saved["taken"] // record.turns * self.turns
-        length = record.shapes[0].length
-        fits = (length and length // record.turns) in self._lengths
-        if self._comm.rank == 0 and fits:
-            fits = False
-            # The user's code may raise anything when the guess about it is wrong.
-            with suppress(Exception), randomness.rewound(None, self.parts.generators):
-                fits = self._try_on_copies(epoch)
-        # The broadcasts keep their order among other calls only if all ranks read equally far.
+        likenesses = [entry["likeness"] for entry in entries]
+        places = likeness.places_of(likenesses, self.samplers, self.loader.dataset)
+        if not self._all_agree(places is not None) or places is None:
+            return False
+        fits = False
+        # The user's code may raise anything in a place that it was not made for.
+        with suppress(Exception), randomness.rewound(None, self.parts.generators):
+            fits = self._try_on_copies(places, epoch)
+        if not self._all_agree(fits):
+            return False
+        self.ranks = VirtualRanks(self.samplers, self.parts.generators, places, self.size)
+        self._tap.tapped_length = self._length
+        self.loader = copy_loader(self.loader, {self._slot: self._tap})
+        with randomness.rewound(None, self.parts.generators):
+            self.shape = replace(self.shape, length=length_of(self.loader))
+        return True
+
+    def _all_agree(self, fits: bool) -> bool:
+        """The broadcasts keep their order among other calls only if all ranks read equally far."""
         everyone = allgather_object(self._comm, (fits, self._prefetches), "trying the sampler")
         return all(each == (True, self._prefetches) for each in everyone)
 
-    def _try_on_copies(self, epoch: int) -> bool:
+    def _try_on_copies(self, places: likeness.Places, epoch: int | None) -> bool:
         copies, saved = copies_of(self.samplers), self._saved["pass"]
+        ranks = VirtualRanks(copies, self.parts.generators, places, self.size)
+        if self.size * (self.shape.samples or 0) > _MOST_KEYS or not ranks.sets_epochs_alike():
+            return False
+        ranks.lengths()
+        if epoch is None:
+            return True
         if hasattr(inner := getattr(copies[0], "sampler", None), "set_epoch"):
             inner.set_epoch(epoch)  # type: ignore[union-attr]
-        ranks = VirtualRanks(copies, self.parts.generators, self.ranks.size)
         parts = parts_of(copies, self.parts.generators)
         again, found = self._replay(partial(Pass, ranks, parts, self._digest), parts)
         batches = again.furthest()[1]
-        # Copies of a sampler that cut out its shard when it was made would all give that shard.
-        differ = len({digest_keys(batch[:]) for batch in batches}) == ranks.size
-        differ |= len(self._witnesses) == ranks.size
+        # A rescue knows one rank's batches, which copies that ignore their rank would give too.
+        differ = len({digest_keys(batch[:]) for batch in batches}) == self.size
+        differ |= len(self._saved["ranks"]) == self.size
         shown = "first" in saved | saved.get("coming", {})
         return found and shown and differ and not ranks.parted and digest(batches) is not None
+
+    def _length(self) -> int:
+        lengths = self.ranks.lengths()
+        if None in lengths:
+            raise TypeError("The sampler has no length.")
+        return min(each or 0 for each in lengths) * self.turns
 
     def _replay(self, begin: Callable[[], Pass], parts: Parts) -> tuple[Pass, bool]:
         saved = self._saved
@@ -91,13 +119,11 @@ class Virtual(Indexed):
 
     def seek(self, entry: Saved, own: bool, live: bool) -> list[str]:
         entry |= self._saved
-        placed, done = None, entry["taken"] // self.turns
-        if self._comm.rank == 0:
-            self._pass = placed = self._replay(self._begin, self.parts)[0]
+        self._pass = self._replay(self._begin, self.parts)[0]
         self._heard = entry["pass"] | {"last": None}
-        keys = partial(self._keys, placed, done) if live else None
+        keys = partial(self._keys, self._pass, entry["taken"] // self.turns) if live else None
         self._start_at(entry, False, keys, entry["taken"], 0)
-        cuts = self.ranks.size % self._comm.size != 0 and not is_stock(self._sampler)
+        cuts = self.size % self._comm.size != 0 and not is_stock(self._sampler)
         return [_CUT] * cuts + [_SECOND_HAND] * ("heard" in entry) + self._lost(entry, False)
 
     def cursor(self, lasting: bool) -> Cursor:
@@ -107,23 +133,25 @@ class Virtual(Indexed):
     def describe(self, cursor: Cursor, finished: bool) -> tuple[Saved, list[str]]:
         entry, inexact = super().describe(cursor, finished)
         if self._comm.rank != 0:  # for a rescue without rank 0
-            entry |= {"pass": cursor.more["heard"], "states": None, "heard": True}
-        return entry | {"ranks": self._witnesses}, inexact
+            entry |= {"pass": cursor.more["heard"], "heard": True}
+            entry.pop("read", None)
+        return entry | {name: self._saved[name] for name in ("ranks", "likeness")}, inexact
 
     def _more(self, lasting: bool) -> dict[str, Any]:
         return super()._more(lasting) | {"heard": self._heard}
 
     def _digest(self, keys: Any) -> int:
-        return sum(digest_keys(keys[rank]) for rank in self._witnesses)
+        """Covers those virtual ranks of which the checkpoint had digests."""
+        return sum(digest_keys(keys[rank]) for rank in self._saved["ranks"])
 
     def _begin(self) -> Pass:
         return Pass(self.ranks, self.parts, self._digest, self._prefetches + 1)
 
     def _own_keys(self) -> Iterator[Any]:
-        self._pass, self._heard = self._begin() if self._comm.rank == 0 else None, None
+        self._pass, self._heard = self._begin(), None
         return self._keys(self._pass, 0)
 
-    def _keys(self, current: Pass | None, first: int) -> Iterator[Any]:
+    def _keys(self, current: Pass, first: int) -> Iterator[Any]:
         self.weights, asked = {}, 0
         for number in itertools.count(first):
             batches = self._hear(current, number)
@@ -134,22 +162,21 @@ class Virtual(Indexed):
             self.weights[number] = [share.weight for _, share in shares]
             for virtual, (positions, _) in shares:
                 asked += 1
-                if current is not None:  # as far as the first run's workers had it read by now
-                    early = min(asked, self._prefetches)
-                    current.read_ahead(first + early + ceil_div(asked - early, self.turns))
+                early = min(asked, self._prefetches)  # as far as the first run's workers had read
+                current.read_ahead(first + early + ceil_div(asked - early, self.turns))
                 # An empty share loads one sample, to give the hooks a batch of the right form.
                 yield batches[virtual][positions.start : max(positions.stop, 1)]
 
-    def _hear(self, current: Pass | None, number: int) -> Any:
+    def _hear(self, current: Pass, number: int) -> Any:
         """A collective. The virtual ranks' next batches, or None at their end."""
         news = None
-        if current is not None and (batches := next(current, None)) is not None:
+        if (batches := next(current, None)) is not None:
             news = batches, None if number else current.describe(True, None)
         if self.ranks.parted and not self._warned:
             self._warned = True
             rank_zero_warn(
-                "This resume is not exact. The sampler draws unequal amounts of random numbers on "
-                "the first run's ranks, so its orders differ from here on."
+                "This resume is not exact. The sampler's state or random streams would have come "
+                "to differ between the first run's ranks, so its orders differ from here on."
             )
         batches, began = broadcast_object(self._comm, news, 0, "the next keys") or (None, None)
         self._heard = began or self._heard
@@ -157,9 +184,7 @@ class Virtual(Indexed):
 
 
 def _joined(entries: list[Saved]) -> Saved:
-    """The first entry, with digests that are the sums of all. Empty unless all have a pass."""
-    if not all(entry.get("pass") and "ranks" in entry for entry in entries):
-        return {}
+    """The first entry, with digests that are the sums of all."""
     joined: Saved = entries[0] | {"pass": _summed([entry["pass"] for entry in entries])}
     if all("read" in entry for entry in entries):
         joined["read"] = joined["read"][0], sum(entry["read"][1] for entry in entries)

@@ -1,8 +1,6 @@
-"""Runs one rank's batch sampler as each rank of another world size would run it.
+"""Runs a batch sampler as each rank of another world size would run it.
 
-Ranks' samplers usually differ in nothing but the attributes that say which rank they serve. So a
-copy with another `rank` stands for that rank's sampler, if it is given the same random streams.
-That is a guess, which `virtual.py` checks against the checkpoint before relying on it.
+A copy with another place stands for that rank's sampler, if it is given the same random streams.
 """
 
 import copy
@@ -14,14 +12,8 @@ from typing import Any
 from fusedcomm.lightning.resume import randomness
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.inferred import attributes_of, is_small_collection
-from fusedcomm.lightning.resume.shares import ceil_div
+from fusedcomm.lightning.resume.likeness import Places, apart_from_rank, traits_of
 from fusedcomm.lightning.resume.source import length_of
-
-_SIZES = ("num_replicas", "world_size")
-
-
-def knows_its_rank(samplers: list[Any]) -> bool:
-    return any(_place(sampler, 0, 1) for sampler in samplers)
 
 
 def copies_of(samplers: list[Any]) -> list[Any]:
@@ -41,32 +33,54 @@ def copies_of(samplers: list[Any]) -> list[Any]:
 class VirtualRanks:
     """Yields a list of `size` batches at a time. The user's own sampler makes rank 0's."""
 
-    def __init__(self, samplers: list[Any], generators: list[Any], size: int) -> None:
+    def __init__(
+        self, samplers: list[Any], generators: list[Any], places: Places, size: int
+    ) -> None:
         """`samplers` are the batch sampler, and then those within it."""
-        self._samplers, self._generators, self.size = samplers, generators, size
-        self.parted = False  # whether ranks have drawn unequal amounts of random numbers
+        self._samplers, self._generators, self._places = samplers, generators, places
+        self.size = size
+        self.parted = False  # whether the ranks' samplers or random streams have come to differ
 
     def lengths(self) -> list[int | None]:
-        with randomness.rewound(None, self._generators):
-            return self._on_each(length_of, [self._samplers[0], *self._others()])
+        return self._on_each(length_of, [each[0] for each in self._everyone()])
+
+    def sets_epochs_alike(self) -> bool:
+        """Whether `set_epoch`, which only the real ranks' samplers get, ignores their place."""
+        real, virtual = copies_of(self._samplers), copies_of(self._samplers)
+        found = []
+        for copies in real, self._put(virtual, self.size - 1):
+            epochs = [(s, getattr(s, "epoch", 0)) for s in copies if hasattr(s, "set_epoch")]
+            with randomness.rewound(None, self._generators):
+                for sampler, epoch in epochs:
+                    sampler.set_epoch(epoch + 1)
+                found.append(traits_of(self._put(copies, 0)))
+                for sampler, epoch in epochs:  # since it may have told the dataset
+                    sampler.set_epoch(epoch)
+        return found[0] == found[1]
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return self._batches(self._on_each(iter, [self._samplers[0], *self._others()]))
+        everyone = self._everyone()
+        return self._batches(everyone, self._on_each(iter, [each[0] for each in everyone]))
 
-    def _batches(self, iterators: list[Iterator[Any]]) -> Iterator[list[Any]]:
+    def _batches(self, everyone: list[list[Any]], iterators: list[Any]) -> Iterator[list[Any]]:
         while True:
             # Some samplers fill the same list again.
             batches = self._on_each(lambda each: copy.copy(next(each, None)), iterators)
             if any(batch is None for batch in batches):
-                return
+                break
             yield batches
+        with self._as_rank_zero():  # the next pass starts all ranks from its state
+            first, *others = (apart_from_rank(traits_of(each)) for each in everyone)
+        self.parted |= any(each != first for each in others)
 
-    def _others(self) -> Iterator[Any]:
-        for rank in range(1, self.size):
-            copies = copies_of(self._samplers)
-            for each in copies:
-                attributes_of(each).update(_place(each, rank, self.size))
-            yield copies[0]
+    def _everyone(self) -> list[list[Any]]:
+        others = (self._put(copies_of(self._samplers), rank) for rank in range(1, self.size))
+        return [self._samplers, *others]
+
+    def _put(self, samplers: list[Any], rank: int) -> list[Any]:
+        for sampler, place in zip(samplers, self._places, strict=True):
+            attributes_of(sampler).update(place and place | {"rank": rank})
+        return samplers
 
     def _on_each(self, act: Callable[[Any], Any], things: list[Any]) -> list[Any]:
         """Each rank starts from the same random streams, and only rank 0's draws remain."""
@@ -75,35 +89,22 @@ class VirtualRanks:
             results = [act(things[0])]
         after = randomness.capture(self._generators)
         drew = digest(after) != digest(before)
-        for thing in things[1:]:
+        for number, thing in enumerate(things[1:], 2):
             if drew:
                 randomness.restore(before, self._generators)
             results.append(act(thing))
-            if drew or thing is things[-1]:
+            if drew or number == len(things):
                 self.parted |= digest(randomness.capture(self._generators)) != digest(after)
         randomness.restore(after, self._generators)
         return results
 
     @contextmanager
     def _as_rank_zero(self) -> Iterator[None]:
-        places = [(attributes_of(each), _place(each, 0, self.size)) for each in self._samplers]
-        own = [{name: attributes[name] for name in place} for attributes, place in places]
-        for attributes, place in places:
-            attributes.update(place)
+        pairs = zip(map(attributes_of, self._samplers), self._places, strict=True)
+        own = [(attributes, {k: attributes[k] for k in place}) for attributes, place in pairs]
+        self._put(self._samplers, 0)
         try:
             yield
         finally:
-            for (attributes, _), values in zip(places, own, strict=True):
+            for attributes, values in own:
                 attributes.update(values)
-
-
-def _place(sampler: Any, rank: int, size: int) -> dict[str, int]:
-    """The attributes that this rank's sampler would have, by DistributedSampler's conventions."""
-    has = attributes_of(sampler)
-    place = {name: size for name in _SIZES if name in has}
-    if not place or "rank" not in has:
-        return {}
-    if {"num_samples", "total_size"} <= has.keys() and (count := length_of(has.get("dataset"))):
-        each = count // size if has.get("drop_last") else ceil_div(count, size)
-        place |= {"num_samples": each, "total_size": each * size}
-    return place | {"rank": rank}
