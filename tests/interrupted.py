@@ -34,7 +34,7 @@ NOISY += "augmented", "workers", "persistent", "much in place"
 SAVES = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_batch_start"]
 INTERRUPTS = ["on_after_backward", "optimizer_step", "on_validation_batch_end"]
 INTERRUPTS += ["on_train_epoch_start"]
-LATER = "would have come to differ|The new training loader"  # what no resume can foresee
+LATER = "have come to differ|The new training loader"  # what no resume can foresee
 WAYS = [*SAVES, *INTERRUPTS, "should_stop", "max_steps", "SIGINT", "SIGTERM"]
 
 

@@ -174,16 +174,31 @@ class Shrinking(Budgeted):
 
 
 class SharesItsSeed(DistributedSampler):
-    """It also tells the dataset the epoch, and pads to whole batches."""
+    def __iter__(self):
+        dist.broadcast(seed := torch.randint(1000, ()), 0)
+        self.seed = int(seed)
+        return super().__iter__()
+
+
+class Curriculum(DistributedSampler):
+    def set_epoch(self, epoch):
+        self.epoch, self.total_size = epoch, COUNT - 24 * (epoch == 2)
+        self.num_samples = self.total_size // self.num_replicas
+
+    def __iter__(self):
+        return iter(range(self.rank, self.total_size, self.num_replicas))
+
+
+class TellsItsDataset(DistributedSampler):
+    """It also pads to whole batches, and holds a generator that has no state."""
 
     def __init__(self, dataset):
         super().__init__(dataset)
         self.num_samples = -(-self.num_samples // BATCH) * BATCH
-        self.total_size = self.num_samples * self.num_replicas
+        self.total_size, self.spare = self.num_samples * self.num_replicas, random.SystemRandom()
 
     def __iter__(self):
-        dist.broadcast(seed := torch.randint(1000, ()), 0)
-        self.seed, self.dataset.shift = int(seed), self.epoch
+        self.dataset.shift = self.epoch
         return super().__iter__()
 
 
@@ -364,7 +379,9 @@ LOADERS = {
     "budgeted": lambda data: _by(Budgeted(*_place(data))),
     "sharded at once": lambda data: _over(ShardedAtOnce(*_place(data))),
     "shrinking": lambda data: _by(Shrinking(*_place(data))),
-    "shared seed": lambda data: _over(SharesItsSeed(shifted := Shifted()), shifted),
+    "shared seed": lambda data: _over(SharesItsSeed(samples(COUNT))),
+    "curriculum": lambda data: _over(Curriculum(samples(COUNT))),
+    "telling": lambda data: _over(TellsItsDataset(shifted := Shifted()), shifted),
     "quota": lambda data: _over(HasAQuota(*_place(data))),
     "quota by epoch": lambda data: _over(SetsItsQuota(*_place(data))),
     "sorted at first": lambda data: _over(SortedAtFirst(samples(COUNT))),

@@ -78,7 +78,7 @@ EXACT = {
         (), "pools in workers", at=4, sizes=(2, 1), options={"limit_train_batches": 0.5}
     ),
     "the same, in epochs that a hook shortens": Case(("plateau",), "shrinking", at=2, sizes=(4, 2)),
-    "a sampler with a collective, that tells the dataset": Case((), "shared seed", sizes=(4, 2)),
+    "a sampler that tells its dataset the epoch": Case((), "telling", at=2, sizes=(4, 2)),
     "sharded gradients": Case(("accumulation",), sizes=(2, 3), strategy={"shard_gradients": True}),
 }
 
@@ -115,6 +115,11 @@ def test_a_run_that_keeps_its_global_batch_so_resumes_exactly_too(pools, tmp_pat
 def test_a_batch_samplers_batches_are_cut_with_a_warning(pools, tmp_path, loader, sizes):
     outcome = resume(pools, Case(loader=loader, at=2, sizes=sizes), tmp_path)
     assert outcome.distance <= 1e-5 and "cut into pieces" in outcome.warnings[0], outcome
+
+
+def test_virtual_ranks_follow_a_sampler_that_comes_to_count_fewer_samples(pools, tmp_path):
+    outcome = resume(pools, Case(loader="curriculum", at=2, sizes=(2, 3)), tmp_path)
+    assert outcome.distance <= 1e-5 and "have come to differ" in outcome.warnings[0], outcome
 
 
 def test_a_file_of_ddps_keeps_its_loaders_state(pools, tmp_path):
@@ -155,8 +160,9 @@ def test_one_warning_names_every_part_that_is_inexact(pools, tmp_path):
         (Case((), "cycling", "on_train_epoch_end"), "state that is not in the checkpoint"),
         (Case(loader="alternating", sizes=(2, 3)), "state that is not in the checkpoint"),
         (Case(("dropout",), "pools in workers"), "another order"),
-        (Case(loader="parting", sizes=(2, 1)), "would have come to differ"),
+        (Case(loader="parting", sizes=(2, 1)), "have come to differ"),
         (Case(loader="parting", at=14, sizes=(2, 1)), "cannot be dealt anew"),
+        (Case(loader="shared seed", at=2, sizes=(2, 1)), "cannot be dealt anew"),
         (Case(loader="quota", at=2, sizes=(2, 1)), "cannot be dealt anew"),
         (Case(loader="quota by epoch", at=2, sizes=(1, 2)), "cannot be dealt anew"),
         (Case(loader="sorted at first", at=2, sizes=(2, 1)), "cannot be dealt anew"),

@@ -255,6 +255,24 @@ def iterate_with(loader: Any, sampler: Any, attributes: dict[str, Any]) -> Itera
         vars(loader).update(own)
 
 
+@contextmanager
+def without_world() -> Iterator[None]:
+    """Inside it, this thread gets an error for any use of torch.distributed's default group."""
+    c10d, thread = dist.distributed_c10d, threading.current_thread()
+    default_group = c10d._get_default_group
+
+    def refusing() -> Any:
+        if threading.current_thread() is thread:
+            raise RuntimeError("The default process group may not be used here.")
+        return default_group()
+
+    c10d._get_default_group = refusing
+    try:
+        yield
+    finally:
+        c10d._get_default_group = default_group
+
+
 def copy_loader(loader: Any, attributes: dict[str, Any]) -> Any:
     """A DataLoader with other attributes, and none of the original's workers."""
     copied = copy.copy(loader)

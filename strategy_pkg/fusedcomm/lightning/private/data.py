@@ -12,6 +12,7 @@ from fusedcomm.lightning.private.names import Base, lightning
 from fusedcomm.lightning.resume.orders import whole_order
 from fusedcomm.lightning.resume.shares import ceil_div
 from fusedcomm.lightning.resume.source import length_of
+from fusedcomm.lightning.resume.tap import untapped
 
 
 class TrainingData:
@@ -114,6 +115,7 @@ class EvaluationLoaders(Base):
     @override
     def _prepare_dataloader(self, dataloader: Any, shuffle: bool, mode: Any) -> Any:
         strategy = self.trainer.strategy
+        dataloader = untapped(dataloader) if isinstance(dataloader, DataLoader) else dataloader
         if mode != "train" and strategy.options.exact_eval and isinstance(dataloader, DataLoader):
             sampler = dataloader.sampler
             own = (

@@ -69,9 +69,9 @@ class FitLoop(Base):
         shape_feed(run)
         loaders, limits = [source.loader for source in run.feed.sources], list(combined.limits)
         parse, turns = lightning(trainer, "_parse_num_batches"), run.feed.turns
-        for number, loader in enumerate(loaders):
-            if turns > 1 or loader is not combined.flattened[number]:
-                length = math.inf if (own := length_of(loader)) is None else ceil_div(own, turns)
+        for number, source in enumerate(run.feed.sources):
+            if turns > 1 or source.loader is not combined.flattened[number]:
+                length = math.inf if (own := length_of(source)) is None else ceil_div(own, turns)
                 stage, limit = trainer.state.stage, trainer.limit_train_batches
                 limits[number] = parse(stage, length, limit) * turns
         combined.flattened, combined.limits = loaders, limits

@@ -26,7 +26,7 @@ from fusedcomm.lightning.resume.plan import (
 from fusedcomm.lightning.resume.position import Point
 from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.recording import goes_on_reading
-from fusedcomm.lightning.resume.run import Resuming, Run, has_own_statistics
+from fusedcomm.lightning.resume.run import Resuming, Run, has_own_statistics, has_synced_statistics
 
 _EPOCH_START = "on_train_epoch_start"
 
@@ -45,11 +45,11 @@ def _try_virtual_ranks(run: Run, record: Record) -> None:
     """Loaders that are made again in a later epoch have them only if those at the resume did."""
     world = _world(run)
     ranks = choose_virtual_ranks(record, world) if run.resuming else run.virtual_ranks
-    source = run.feed.virtual_source(ranks, world.least_share)
-    epoch = _pass_epoch(record.point) if run.resuming else None
-    if source is not None and source.fits(record, epoch):
-        run.feed.use_virtual(source)
-    elif ranks and not run.resuming:
+    # A rank that is left without a piece of a batch could not take part in the statistics.
+    if ranks and not (ranks % world.size and has_synced_statistics(run.module)):
+        epoch = _pass_epoch(record.point) if run.resuming else None
+        run.feed.try_virtual_ranks(record, ranks, world.least_share, epoch)
+    if ranks and not (run.resuming or run.feed.virtual_ranks):
         rank_zero_warn(
             "This resume is not exact. The new training loader's sampler differs from the saved "
             "one and cannot be run for the first run's ranks, so batches differ from here on."

@@ -12,7 +12,6 @@ from fusedcomm.lightning.resume import randomness
 from fusedcomm.lightning.resume.dealer import saved_passes
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.indexed import Indexed, is_indexed
-from fusedcomm.lightning.resume.likeness import knows_its_rank
 from fusedcomm.lightning.resume.passes import Saved
 from fusedcomm.lightning.resume.plan import Plan, own_epochs
 from fusedcomm.lightning.resume.record import Record, Shape
@@ -72,18 +71,17 @@ class Feed:
                 if deal is not None:
                     source.set_length(len(deal.epochs[number]))
 
-    def virtual_source(self, ranks: int, least: int) -> Virtual | None:
-        """One that could take the lone source's place, and run its sampler for so many ranks."""
-        source = self.sources[0]
-        if not (ranks and self.may_deal and len(self.sources) == 1 and type(source) is Indexed):
-            return None
-        if source.loader.batch_sampler is None or not any(map(knows_its_rank, source.samplers)):
-            return None
-        return Virtual(source.loader, self._comm, self._unwrap, ranks, least)
-
-    def use_virtual(self, source: Virtual) -> None:
-        self.sources = [source]
-        self.hold(self._held)
+    def try_virtual_ranks(self, record: Record, ranks: int, least: int, epoch: int | None) -> None:
+        """A collective. Runs a lone loader's sampler for so many ranks, if that fits the record."""
+        source, saved = self.sources[0], record.shapes[0]
+        may = self.may_deal and len(self.sources) == 1 and type(source) is Indexed
+        may = may and not source.shape.strided and source.loader.batch_sampler is not None
+        same = (source.shape.samples, source.shape.batch_size) == (saved.samples, saved.batch_size)
+        if all(allgather_object(self._comm, may and same, "trying the sampler")):
+            virtual = Virtual(source.loader, self._comm, self._unwrap, ranks, least)
+            if virtual.fits(record, epoch):
+                self.sources = [virtual]
+                self.hold(self._held)
 
     @property
     def virtual_ranks(self) -> int:

@@ -18,7 +18,7 @@ from fusedcomm.lightning.resume.passes import Parts, Pass, Saved, is_stateful, r
 from fusedcomm.lightning.resume.record import Shape
 from fusedcomm.lightning.resume.shares import Deal
 from fusedcomm.lightning.resume.source import Cursor, Source, comes_from, length_of
-from fusedcomm.lightning.resume.tap import Tap
+from fusedcomm.lightning.resume.tap import Tap, slot_of, untapped
 from fusedcomm.lightning.resume.workers import WorkerStreams, batches_of_each
 
 _STOCK = ("torch", "torchdata", "lightning", "lightning_fabric")
@@ -82,14 +82,8 @@ class Indexed(Source):
         self, loader: Any, comm: Communicator, unwrap: Callable[[Any], Any], may_deal: bool
     ) -> None:
         """`unwrap` finds the user's sampler inside Lightning's distributed one."""
-        self._comm = comm
-        self._slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        self._sampler = sampler = getattr(loader, self._slot)
-        if isinstance(sampler, Tap):  # from an earlier fit with the same CombinedLoader
-            self._sampler, loader = (
-                sampler.tapped,
-                copy_loader(loader, {self._slot: sampler.tapped}),
-            )
+        self._comm, self._slot, loader = comm, slot_of(loader), untapped(loader)
+        self._sampler = getattr(loader, self._slot)
         self._tap, inner = Tap(self._sampler), getattr(self._sampler, "sampler", None)
         found = [loader.sampler, self._sampler, inner, unwrap(inner), unwrap(loader.sampler)]
         samplers = list({id(each): each for each in found if each is not None}.values())
@@ -187,11 +181,14 @@ class Indexed(Source):
             found = placed.reaches(*entry["read"])
         self._pass = placed
         self._start_at(entry, own, lambda: placed, taken, taken - placed.count)
-        lost = (
+        return [self._other_order] * (not found) + self._lost(entry, own)
+
+    @property
+    def _other_order(self) -> str:
+        return (
             f"{type(self._sampler).__name__} gave another order than before the checkpoint, so "
             "this epoch will repeat some samples and miss others. Seed it from set_epoch()."
         )
-        return [lost] * (not found) + self._lost(entry, own)
 
     def _find(self, entry: Saved, saved: Saved, count: int) -> tuple[Pass, bool]:
         """A pass that goes on after `count` batches, or after the entry's own number of them."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from fusedcomm.lightning.resume import plain, randomness
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.inferred import attributes_of, is_small_collection, numbers_of
+from fusedcomm.lightning.resume.shares import ceil_div
 from fusedcomm.lightning.resume.source import length_of
 
 Traits = dict[str, Any]  # by "number of the sampler.attribute"
@@ -71,13 +72,24 @@ def places_of(saved: list[dict[str, Any]], samplers: list[Any], dataset: Any) ->
     return places if all(now.get(name) == value for name, value in settings.items()) else None
 
 
+def recounted(sampler: Any, place: dict[str, int]) -> dict[str, int]:
+    """The place for as many samples as the sampler counts now, rounded as torch's is."""
+    if "num_samples" not in place:
+        return place
+    name = next(name for name in _SIZES if name in place)
+    samples, size = sampler.num_samples * getattr(sampler, name), place[name]
+    each = samples // size if getattr(sampler, "drop_last", False) else ceil_div(samples, size)
+    counts = {"num_samples": each, "total_size": each * size}
+    return {name: counts.get(name, value) for name, value in place.items()}
+
+
 def _is_named(trait: str, attribute: str) -> bool:
     owner, _, name = trait.partition(".")
     return owner != "data" and name == attribute
 
 
 def _trait(value: Any) -> Any:
-    if isinstance(value, randomness.GENERATORS):
+    if randomness.is_generator(value):
         return digest(randomness.state_of(value)), "generator"
     if type(value) is int:
         return value

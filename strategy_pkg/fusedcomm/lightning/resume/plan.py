@@ -66,18 +66,16 @@ def choose_deal(record: Record, world: World) -> Deal | None:
 
 
 def choose_virtual_ranks(record: Record, world: World) -> int:
-    """For a lone loader that cannot be dealt: the ranks to run its sampler for, if it can be."""
-    if len(record.shapes) != 1 or len(world.shapes) != 1 or not world.keep_global_batch:
+    """For a lone loader that cannot be dealt: the ranks to run its sampler for, if it can be.
+
+    The ranks' own loaders may differ, so this does not look at them.
+    """
+    if len(record.shapes) != 1 or record.epochs or not world.keep_global_batch:
         return 0
     resized = record.world_size != world.size and record.turns == 1
     ranks = record.virtual_ranks or (record.loader_batches if resized else 0)
-    before, now = (
-        (side.accumulation_setting, shape.samples, shape.batch_size, shape.strided)
-        for side in (record, world)
-        for shape in side.shapes
-    )
     may = ranks <= world.size or not world.no_accumulation
-    return ranks if before == now and may and not world.shapes[0].strided else 0
+    return ranks if may and record.accumulation_setting == world.accumulation_setting else 0
 
 
 def choose_turns(record: Record, world: World) -> int:

@@ -12,14 +12,17 @@ import torch
 
 State = dict[str, Any]
 
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def generators_of(owners: Iterable[Any]) -> list[Any]:
     found = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-    kept = {id(value): value for value in found if isinstance(value, GENERATORS)}
-    stateful = (each for each in kept.values() if not isinstance(each, random.SystemRandom))
-    return sorted(stateful, key=lambda each: not isinstance(each, torch.Generator))
+    kept = {id(value): value for value in found if is_generator(value)}
+    return sorted(kept.values(), key=lambda each: not isinstance(each, torch.Generator))
 
 
 def capture(generators: Sequence[Any] = (), device: torch.device | None = None) -> State:

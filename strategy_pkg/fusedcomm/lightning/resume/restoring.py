@@ -26,6 +26,7 @@ def restore_shapes(run: Run, record: Record) -> None:
             same = (shape.samples, shape.batch_size) == (saved.samples, saved.batch_size)
             if (
                 same
+                and not record.virtual_ranks
                 and saved.length
                 and shape.length == saved.length - record.point.batches * record.turns
             ):

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fusedcomm._torch_private import copy_loader
+
 
 class Tap:
     """Takes the sampler's place in the loader. For anyone but the Trainer, it is the sampler."""
@@ -36,3 +38,16 @@ class Tap:
 
     def __reduce__(self) -> Any:
         return copy.copy, (self.tapped,)
+
+
+def slot_of(loader: Any) -> str:
+    """The attribute of a DataLoader from which it takes its keys."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def untapped(loader: Any) -> Any:
+    """The loader as the user made it. A fit leaves its own in the CombinedLoader that it used."""
+    sampler = getattr(loader, slot_of(loader))
+    if isinstance(sampler, Tap):
+        return copy_loader(loader, {slot_of(loader): sampler.tapped})
+    return loader

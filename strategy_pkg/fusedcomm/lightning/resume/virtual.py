@@ -14,7 +14,7 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
-from fusedcomm._torch_private import copy_loader
+from fusedcomm._torch_private import copy_loader, without_world
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.lightning.resume import likeness, randomness
@@ -54,6 +54,10 @@ class Virtual(Indexed):
         self._heard: Saved | None = None  # on the other ranks, how rank 0's pass began
         self._warned = False
 
+    def __len__(self) -> int:
+        """In shares. The loader, which the user's code sees, keeps the first run's length."""
+        return len(self.loader) * self.turns
+
     def fits(self, record: Record, epoch: int | None) -> bool:
         """A collective. Whether the virtual ranks have the saved ones' samplers.
 
@@ -69,17 +73,18 @@ class Virtual(Indexed):
         places = likeness.places_of(likenesses, self.samplers, self.loader.dataset)
         if not self._all_agree(places is not None) or places is None:
             return False
-        fits = False
+        fits, length = False, record.shapes[0].length
         # The user's code may raise anything in a place that it was not made for.
-        with suppress(Exception), randomness.rewound(None, self.parts.generators):
-            fits = self._try_on_copies(places, epoch)
+        # That includes asking torch about the ranks, which would tell it of the real ones.
+        with suppress(Exception), without_world(), randomness.rewound(None, self.parts.generators):
+            fits = self._try_on_copies(places, epoch, length and length // record.turns)
         if not self._all_agree(fits):
             return False
         self.ranks = VirtualRanks(self.samplers, self.parts.generators, places, self.size)
         self._tap.tapped_length = self._length
         self.loader = copy_loader(self.loader, {self._slot: self._tap})
         with randomness.rewound(None, self.parts.generators):
-            self.shape = replace(self.shape, length=length_of(self.loader))
+            self.shape = replace(self.shape, length=length_of(self))
         return True
 
     def _all_agree(self, fits: bool) -> bool:
@@ -87,14 +92,16 @@ class Virtual(Indexed):
         everyone = allgather_object(self._comm, (fits, self._prefetches), "trying the sampler")
         return all(each == (True, self._prefetches) for each in everyone)
 
-    def _try_on_copies(self, places: likeness.Places, epoch: int | None) -> bool:
+    def _try_on_copies(
+        self, places: likeness.Places, epoch: int | None, length: int | None
+    ) -> bool:
         copies, saved = copies_of(self.samplers), self._saved["pass"]
         ranks = VirtualRanks(copies, self.parts.generators, places, self.size)
         if self.size * (self.shape.samples or 0) > _MOST_KEYS or not ranks.sets_epochs_alike():
             return False
-        ranks.lengths()
-        if epoch is None:
-            return True
+        lengths = ranks.lengths()
+        if epoch is None or length not in lengths:
+            return epoch is None
         if hasattr(inner := getattr(copies[0], "sampler", None), "set_epoch"):
             inner.set_epoch(epoch)  # type: ignore[union-attr]
         parts = parts_of(copies, self.parts.generators)
@@ -110,7 +117,7 @@ class Virtual(Indexed):
         lengths = self.ranks.lengths()
         if None in lengths:
             raise TypeError("The sampler has no length.")
-        return min(each or 0 for each in lengths) * self.turns
+        return min(each or 0 for each in lengths)
 
     def _replay(self, begin: Callable[[], Pass], parts: Parts) -> tuple[Pass, bool]:
         saved = self._saved
@@ -119,12 +126,17 @@ class Virtual(Indexed):
 
     def seek(self, entry: Saved, own: bool, live: bool) -> list[str]:
         entry |= self._saved
-        self._pass = self._replay(self._begin, self.parts)[0]
+        self._pass, found = self._replay(self._begin, self.parts)
         self._heard = entry["pass"] | {"last": None}
         keys = partial(self._keys, self._pass, entry["taken"] // self.turns) if live else None
         self._start_at(entry, False, keys, entry["taken"], 0)
         cuts = self.size % self._comm.size != 0 and not is_stock(self._sampler)
-        return [_CUT] * cuts + [_SECOND_HAND] * ("heard" in entry) + self._lost(entry, False)
+        reasons = {
+            _CUT: cuts,
+            _SECOND_HAND: "heard" in entry,
+            self._other_order: live and not found,
+        }
+        return [reason for reason, holds in reasons.items() if holds] + self._lost(entry, False)
 
     def cursor(self, lasting: bool) -> Cursor:
         last = self._pass.item(self.taken // self.turns) if self._pass else None
@@ -175,8 +187,8 @@ class Virtual(Indexed):
         if self.ranks.parted and not self._warned:
             self._warned = True
             rank_zero_warn(
-                "This resume is not exact. The sampler's state or random streams would have come "
-                "to differ between the first run's ranks, so its orders differ from here on."
+                "This resume is not exact. The sampler's state, length or random streams would "
+                "have come to differ from those on the first run's ranks, and so do its orders."
             )
         batches, began = broadcast_object(self._comm, news, 0, "the next keys") or (None, None)
         self._heard = began or self._heard

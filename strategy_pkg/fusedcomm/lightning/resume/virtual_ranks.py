@@ -12,7 +12,7 @@ from typing import Any
 from fusedcomm.lightning.resume import randomness
 from fusedcomm.lightning.resume.digests import digest
 from fusedcomm.lightning.resume.inferred import attributes_of, is_small_collection
-from fusedcomm.lightning.resume.likeness import Places, apart_from_rank, traits_of
+from fusedcomm.lightning.resume.likeness import Places, apart_from_rank, recounted, traits_of
 from fusedcomm.lightning.resume.source import length_of
 
 
@@ -38,7 +38,7 @@ class VirtualRanks:
     ) -> None:
         """`samplers` are the batch sampler, and then those within it."""
         self._samplers, self._generators, self._places = samplers, generators, places
-        self.size = size
+        self.size, self._real = size, self._real_places()
         self.parted = False  # whether the ranks' samplers or random streams have come to differ
 
     def lengths(self) -> list[int | None]:
@@ -72,8 +72,21 @@ class VirtualRanks:
         with self._as_rank_zero():  # the next pass starts all ranks from its state
             first, *others = (apart_from_rank(traits_of(each)) for each in everyone)
         self.parted |= any(each != first for each in others)
+        self.parted |= any(batch is not None for batch in batches)
+
+    def _real_places(self) -> Places:
+        pairs = zip(map(attributes_of, self._samplers), self._places, strict=True)
+        return [{name: attributes[name] for name in place} for attributes, place in pairs]
+
+    def _follow_real_places(self) -> None:
+        """A sampler may come to count other samples, as a curriculum does."""
+        now = self._real_places()
+        if now != self._real:
+            self.parted, self._real = True, now
+            self._places = list(map(recounted, self._samplers, self._places))
 
     def _everyone(self) -> list[list[Any]]:
+        self._follow_real_places()
         others = (self._put(copies_of(self._samplers), rank) for rank in range(1, self.size))
         return [self._samplers, *others]
 
@@ -100,11 +113,10 @@ class VirtualRanks:
 
     @contextmanager
     def _as_rank_zero(self) -> Iterator[None]:
-        pairs = zip(map(attributes_of, self._samplers), self._places, strict=True)
-        own = [(attributes, {k: attributes[k] for k in place}) for attributes, place in pairs]
+        own = self._real_places()
         self._put(self._samplers, 0)
         try:
             yield
         finally:
-            for attributes, values in own:
-                attributes.update(values)
+            for sampler, place in zip(self._samplers, own, strict=True):
+                attributes_of(sampler).update(place)
