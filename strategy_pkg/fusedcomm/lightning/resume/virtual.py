@@ -1,8 +1,8 @@
 """A loader that cannot be dealt, but whose sampler can be run for each of the first run's ranks.
 
-Every rank runs it for all those virtual ranks, so that whatever else it does, such as a collective,
-happens everywhere. Only rank 0's random streams are the first run's, so its batches of keys are
-broadcast, and every rank loads its shares of them.
+Every rank runs it for all those virtual ranks, so that whatever else it does, such as telling the
+dataset the epoch, happens everywhere. Only rank 0's random streams are the first run's, so its
+batches of keys are broadcast, and every rank loads its shares of them.
 """
 
 import itertools
@@ -34,8 +34,6 @@ _CUT = (
 _SECOND_HAND = (
     "Rank 0's random streams were lost, so later epochs differ if the sampler draws from them."
 )
-
-
 # Each rank holds a copy of the sampler for each virtual one, and that may hold the whole order.
 _MOST_KEYS = 2**25
 
