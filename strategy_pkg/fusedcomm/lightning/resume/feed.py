@@ -43,6 +43,7 @@ class Feed:
         self.sources: list[Source] = []
         self.deal: Deal | None = None
         self.turns = 1  # without a deal: how many of the loaders' batches count as one
+        self.virtual_ranks = 0  # for how many ranks a lone loader's sampler is run, if at all
         self.common_seed: int | None = None  # for samplers that all ranks must begin alike
         self._before_read_ahead: Bookmark | None = None
         self._even: bool | None = None  # whether this epoch is sure to end on all ranks together
@@ -55,7 +56,7 @@ class Feed:
             else Stream(loader)
             for loader in loaders
         ]
-        self.deal, self.turns, self._before_read_ahead = None, 1, None
+        self.deal, self.turns, self.virtual_ranks, self._before_read_ahead = None, 1, 0, None
         self.hold(self._held)
 
     def hold(self, held: bool) -> None:
@@ -80,12 +81,8 @@ class Feed:
         if all(allgather_object(self._comm, may and same, "trying the sampler")):
             virtual = Virtual(source.loader, self._comm, self._unwrap, ranks, least)
             if virtual.fits(record, epoch):
-                self.sources = [virtual]
+                self.sources, self.virtual_ranks = [virtual], ranks
                 self.hold(self._held)
-
-    @property
-    def virtual_ranks(self) -> int:
-        return sum(source.size for source in self.sources if isinstance(source, Virtual))
 
     @property
     def groups_batches(self) -> bool:

@@ -51,7 +51,8 @@ def describe(opened: Traits, now: Traits) -> dict[str, Any]:
 
 
 def apart_from_rank(traits: Traits) -> Traits:
-    return {name: value for name, value in traits.items() if not _is_named(name, "rank")}
+    """The dataset's own `rank` stays, since no copy of a sampler can make up for that."""
+    return {k: v for k, v in traits.items() if k == "data.rank" or not k.endswith(".rank")}
 
 
 def places_of(saved: list[dict[str, Any]], samplers: list[Any], dataset: Any) -> Places | None:
@@ -81,11 +82,6 @@ def recounted(sampler: Any, place: dict[str, int]) -> dict[str, int]:
     each = samples // size if getattr(sampler, "drop_last", False) else ceil_div(samples, size)
     counts = {"num_samples": each, "total_size": each * size}
     return {name: counts.get(name, value) for name, value in place.items()}
-
-
-def _is_named(trait: str, attribute: str) -> bool:
-    owner, _, name = trait.partition(".")
-    return owner != "data" and name == attribute
 
 
 def _trait(value: Any) -> Any:

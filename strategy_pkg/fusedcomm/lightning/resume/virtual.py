@@ -51,6 +51,7 @@ class Virtual(Indexed):
         self._saved: Saved = {}  # the saved ranks' entries, as one
         self._heard: Saved | None = None  # on the other ranks, how rank 0's pass began
         self._warned = False
+        self._opened = None  # its entries pass on the saved ranks' likeness, and not its own
 
     def __len__(self) -> int:
         """In shares. The loader, which the user's code sees, keeps the first run's length."""
@@ -97,9 +98,11 @@ class Virtual(Indexed):
         ranks = VirtualRanks(copies, self.parts.generators, places, self.size)
         if self.size * (self.shape.samples or 0) > _MOST_KEYS or not ranks.sets_epochs_alike():
             return False
-        lengths = ranks.lengths()
-        if epoch is None or length not in lengths:
-            return epoch is None
+        lengths = ranks.lengths()  # which must not raise, even where there is nothing to compare
+        if epoch is None:
+            return True
+        if length not in lengths:
+            return False
         if hasattr(inner := getattr(copies[0], "sampler", None), "set_epoch"):
             inner.set_epoch(epoch)  # type: ignore[union-attr]
         parts = parts_of(copies, self.parts.generators)

@@ -101,13 +101,14 @@ class VirtualRanks:
         with self._as_rank_zero():
             results = [act(things[0])]
         after = randomness.capture(self._generators)
-        drew = digest(after) != digest(before)
+        ended = digest(after)
+        drew = ended != digest(before)
         for number, thing in enumerate(things[1:], 2):
             if drew:
                 randomness.restore(before, self._generators)
             results.append(act(thing))
             if drew or number == len(things):
-                self.parted |= digest(randomness.capture(self._generators)) != digest(after)
+                self.parted |= digest(randomness.capture(self._generators)) != ended
         randomness.restore(after, self._generators)
         return results
 
