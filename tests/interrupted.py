@@ -34,8 +34,11 @@ NOISY += "augmented", "workers", "persistent", "much in place"
 SAVES = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_batch_start"]
 INTERRUPTS = ["on_after_backward", "optimizer_step", "on_validation_batch_end"]
 INTERRUPTS += ["on_train_epoch_start"]
-LATER = "have come to differ|The new training loader"  # what no resume can foresee
 WAYS = [*SAVES, *INTERRUPTS, "should_stop", "max_steps", "SIGINT", "SIGTERM"]
+# The loaders that may get a warning which no resume can foresee, and its words.
+LATER = dict.fromkeys(("parting", "curriculum"), "have come to differ")
+LATER["switching"] = "The new training loader"
+HIDDEN_STATE = dict.fromkeys(("alternating", "cycling"), "later orders may differ")
 
 
 @dataclass(frozen=True)
@@ -350,7 +353,8 @@ def check(pools, case, folder):
     """It is exact or says so, and is never further off than under ddp. Returns which it was."""
     if (outcome := resume(pools, case, folder / "ours")) is None:
         return "never stopped"
-    at_resumes = [each for each in outcome.warnings if not re.search(LATER, each)]
+    later = LATER.get(case.loader)
+    at_resumes = [each for each in outcome.warnings if not (later and later in each)]
     assert len(at_resumes) < len(case.sizes), (case, outcome)
     if outcome.distance <= tolerance(case):
         return "exact"
@@ -369,6 +373,8 @@ def check(pools, case, folder):
     if quiet != case:
         verdict = check(pools, quiet, folder / "quiet")
         return verdict if "further" in verdict else "warned, and nearer without its noise"
-    other_batches = f"dealt anew|Keeping the global batch|later orders may differ|{LATER}"
-    assert re.search(other_batches, " ".join(outcome.warnings)), (case, outcome, theirs)
+    own = (LATER | HIDDEN_STATE).get(case.loader)
+    if not (own and any(own in each for each in outcome.warnings)):
+        other_batches = "dealt anew|Keeping the global batch"
+        assert re.search(other_batches, outcome.warnings[0]), (case, outcome, theirs)
     return "warned, and further off on other batches"
