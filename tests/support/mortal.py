@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import lightning.pytorch as pl
+import torch
 
 from fusedcomm import FusedCommStrategy
 from fusedcomm.lightning.rescue.folder import files_in
@@ -186,6 +187,7 @@ def run_drawn(rank, program, strategy, folder, death=None, every=None):
         given = [data.train_dataloader(), data.val_dataloader()]
         given = [data] if "datamodule" in program.traits else given
         trainer.fit(model, *given, ckpt_path="last" if "rescue" in strategy else None)
+    torch.use_deterministic_algorithms(False)  # the pool goes on to other programs
     time.sleep(2 * death.delay if death else 0)
     trainer.strategy.barrier()
     return weights(model), logger.rows, str(trainer.ckpt_path)

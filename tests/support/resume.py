@@ -148,6 +148,7 @@ class Rows(pl.loggers.CSVLogger):
         super().__init__(folder)
         self.rows = {}
 
+    @pl.utilities.rank_zero_only
     def log_metrics(self, metrics, step):
         self.rows |= {(step, name): value for name, value in metrics.items() if name != "epoch"}
         super().log_metrics(metrics, step)
