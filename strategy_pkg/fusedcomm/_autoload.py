@@ -43,6 +43,8 @@ _strategies |= {f"ddp_{name}": arguments for name, arguments in _strategies.item
 
 # The id of the rank that has started this one, if Lightning's own launcher did.
 LAUNCHER_VARIABLE = "FUSEDCOMM_LAUNCHER_PID"
+# Set while a rank is inside the Trainer, for the workers that it spawns.
+WATCHED_VARIABLE = "FUSEDCOMM_WATCHED"
 joined = threading.Event()
 
 
@@ -138,6 +140,8 @@ def _end_with_launcher(launcher: int) -> None:
 def install() -> None:
     if (launcher := os.environ.pop(LAUNCHER_VARIABLE, "")).isdecimal():
         threading.Thread(target=_end_with_launcher, args=[int(launcher)], daemon=True).start()
+    if WATCHED_VARIABLE in os.environ and "torch" in sys.modules:
+        _load_and_call("fusedcomm.watch.stacks", "offer")
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
         _hook_loaded_modules()

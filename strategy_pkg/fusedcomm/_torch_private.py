@@ -9,7 +9,7 @@ import logging
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -70,6 +70,11 @@ def dead_workers_raise_in_fetch() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGCHLD, torchs)
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """In one launch, on a device."""
+    torch._foreach_copy_(list(targets), list(sources))
 
 
 def times_written(tensor: torch.Tensor) -> int:

@@ -160,6 +160,7 @@ class Options:
     forward_sync_buffers: bool | None = _option(None, _flag)
     rescue: str | None = _option(None, _folder)
     min_ranks: int | None = _option(None, _count)
+    nonfinite: str = _option("warn", _one_of("warn", "skip", "raise"))
     timeline: str | None = _option(None, _path)
     log_timing: bool = _option(False, _flag)
     start_method: str = _option("popen", _one_of("popen", "spawn", "fork", "forkserver"))

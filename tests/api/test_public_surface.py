@@ -29,8 +29,9 @@ OTHERS = """
 OPTIONS = """
     op fusion_threshold_mb compression timeout shard_optimizer shard_gradients fuse_optimizer
     loss_weight_key keep_global_batch logical_ranks split_batches async_checkpoint exact_eval
-    broadcast_buffers forward_sync_buffers rescue min_ranks timeline log_timing start_method
-    process_group_backend ddp_comm_hook ddp_comm_state ddp_comm_wrapper model_averaging_period
+    broadcast_buffers forward_sync_buffers rescue min_ranks nonfinite timeline log_timing
+    start_method process_group_backend ddp_comm_hook ddp_comm_state ddp_comm_wrapper
+    model_averaging_period
 """
 
 

@@ -1,6 +1,7 @@
 """Copies many tensors into the views of one flat buffer, and back, in the way that suits it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class HostPacker:
         elif not convert(self._views[position], tensor, scale, self._past_cache):
             self._not_finite.append(position)
 
-    def seal(self) -> None:
+    def seal(self, stamp: object = None) -> None:
         """Follows the last `pack` of a transfer. Only then are the views sure to be filled."""
 
     def unpack(self, tensors: list[Tensor | None], scale: float) -> None:
@@ -37,10 +38,13 @@ class HostPacker:
             if tensor is not None:
                 convert(tensor, view, scale)
 
-    def not_finite(self) -> list[int]:
-        """Positions that held a NaN or an infinity. Never waits, so a device tells a call late."""
+    def not_finite(self, wait: bool = False) -> list[tuple[Any, int]]:
+        """Positions that held a NaN or an infinity, each after its transfer's stamp.
+
+        None stands for the present transfer. Unless it may `wait`, a device tells some calls late.
+        """
         found, self._not_finite = self._not_finite, []
-        return found
+        return [(None, position) for position in found]
 
 
 def new_packer(tensors: Sequence[Tensor]) -> HostPacker | DevicePacker:

@@ -5,7 +5,8 @@ With no watcher and no torch profiler running, a call pays for one test.
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -33,10 +34,34 @@ class Span(NamedTuple):
     end_ns: int
 
 
+class Visit:
+    """A thread's stay in a call, as another thread sees it."""
+
+    __slots__ = "end_ns", "failed", "kind", "label", "start_ns"
+
+    def __init__(self, kind: str, label: str, start_ns: int) -> None:
+        self.kind, self.label, self.start_ns = kind, label, start_ns
+        self.end_ns, self.failed = 0, False
+
+
 Watcher = Callable[[Span], None]
 
 _watchers: dict[Watcher, int] = {}  # with the job rank that each watches
 tensor_names: dict[str, Sequence[str]] = {}  # by label
+visits: dict[int, Visit] = {}  # by thread, the latest of each
+_following = False
+
+
+@contextmanager
+def following() -> Iterator[None]:
+    """Keeps `visits` up to date, even with no watcher."""
+    global _following
+    visits.clear()
+    _following = True
+    try:
+        yield
+    finally:
+        _following = False
 
 
 def watch(job_rank: int, watcher: Watcher) -> None:
@@ -48,7 +73,7 @@ def unwatch(watcher: Watcher) -> None:
 
 
 def is_on() -> bool:
-    return bool(_watchers) or is_profiling()
+    return _following or bool(_watchers) or is_profiling()
 
 
 def name_tensors(label: str, names: Sequence[str]) -> None:
@@ -60,7 +85,7 @@ def name_tensors(label: str, names: Sequence[str]) -> None:
 
 def start(transport: Transport, call: Call, blocking: bool) -> Handle:
     nbytes = sum(t.numel() * t.itemsize for part in call.inputs or call.outputs for t in part)
-    subject = transport.job_ranks[transport.rank], _NAMES.get(call.kind, call.kind), call.label
+    subject = transport.job_ranks[transport.rank], call.kind, call.label
     handle = _timed(*subject, nbytes, False, partial(transport.start, call, blocking))
     return handle if blocking else _Watched(handle, partial(_timed, *subject, nbytes, True))
 
@@ -73,15 +98,20 @@ class _Watched(Joined):
         return self._timed(partial(self.parts[0].wait, timeout))
 
 
-def _timed(rank: int, call: str, label: str, nbytes: int, waits: bool, work: Callable[[], T]) -> T:
-    begin = time.monotonic_ns()
+def _timed(rank: int, kind: str, label: str, nbytes: int, waits: bool, work: Callable[[], T]) -> T:
+    call, thread = _NAMES.get(kind, kind), threading.get_ident()
+    visit = visits[thread] = Visit(kind, label, time.monotonic_ns())
     try:
         if not is_profiling():
             return work()
         with profiler.record_function(f"fusedcomm::{'wait_' * waits}{call}"):
             return work()
+    except BaseException:
+        visit.failed = True
+        raise
     finally:
-        span = Span(call, label, nbytes, waits, threading.get_ident(), begin, time.monotonic_ns())
+        visit.end_ns = time.monotonic_ns()
+        span = Span(call, label, nbytes, waits, thread, visit.start_ns, visit.end_ns)
         for watcher, watched in list(_watchers.items()):
             if watched == rank:
                 watcher(span)

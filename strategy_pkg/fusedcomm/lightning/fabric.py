@@ -30,6 +30,7 @@ _NEED_LOOPS = (
     "split_batches",
     "rescue",
     "min_ranks",
+    "nonfinite",
     "timeline",
     "log_timing",
     "loss_weight_key",
@@ -113,7 +114,7 @@ class FusedCommStrategy(Launching, DDPStrategy):
     def __init__(self, **arguments: Any) -> None:
         self.options, base = sort_arguments(arguments)
         for name in _NEED_LOOPS:
-            if getattr(self.options, name):
+            if getattr(self.options, name) not in (False, getattr(Options, name)):
                 raise ValueError(f"The option {name} needs the Trainer's loops; Fabric has none.")
         super().__init__(**base)
         enable_no_backward_sync(self)

@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.optim import LBFGS, Optimizer
 
 from fusedcomm.backend.world import uncounted
+from fusedcomm.lightning.explain.gradients import Gradients
 from fusedcomm.lightning.scattering import scattering, unscale_for_fused, warn_of_readers
 from fusedcomm.training.data_parallel import DataParallel
 from fusedcomm.training.reducer.loss_weights import LossWeights
@@ -35,8 +36,7 @@ class Steps:
         self._count: Callable[[], float] | None = None
         self._unit = 1.0  # the weight of one logical rank's loss, which can save scaling the sum
         self._weighted_pass = False  # whether the loss of the running backward pass has its weight
-        if self._reducer is not None and scaled:
-            self._reducer.warn_if_not_finite = False  # the scaler expects overflows
+        self.gradients = Gradients(parallel, scaled)
         self.weights = self._new_weights()
         self._factor: float | Tensor = 1.0  # of this micro-batch's gradients, by its own weight
         # Under manual optimization any code may follow backward, so the gradients stay whole.
@@ -167,6 +167,11 @@ class Steps:
 
     def reduced_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         """Runs the closure, and leaves the same gradients on all ranks."""
+        loss = self._reduced_closure(optimizer, closure)
+        self.gradients.judge(optimizer)
+        return loss
+
+    def _reduced_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         reducer = self._reducer
         if reducer is None:
             loss = closure()

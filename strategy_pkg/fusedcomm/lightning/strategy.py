@@ -22,9 +22,11 @@ from fusedcomm.comm import Communicator
 from fusedcomm.lightning.arguments import sort_arguments
 from fusedcomm.lightning.checkpoint import files
 from fusedcomm.lightning.checkpoint.writer import Writer
+from fusedcomm.lightning.explain.timing import Timing
 from fusedcomm.lightning.metrics import MetricSync
 from fusedcomm.lightning.mixins import overriding
 from fusedcomm.lightning.private.going_on import Beginning
+from fusedcomm.lightning.private.good_checkpoints import Guard
 from fusedcomm.lightning.private.install import Launching, extend_trainer
 from fusedcomm.lightning.private.progress import TrainerLoops
 from fusedcomm.lightning.ranks import place
@@ -37,7 +39,6 @@ from fusedcomm.lightning.resume.step_watch import StepWatch
 from fusedcomm.lightning.start import join_world
 from fusedcomm.lightning.state import bits
 from fusedcomm.lightning.steps import Steps
-from fusedcomm.lightning.timing import Timing
 from fusedcomm.options import Options
 from fusedcomm.training.data_parallel import DataParallel
 from fusedcomm.training.step.sharding import ShardedStep
@@ -75,6 +76,7 @@ class Strategy(Launching, DDPStrategy):
         forward_sync_buffers: bool | None = None,
         rescue: str | PathLike[str] | None = None,
         min_ranks: int | None = None,
+        nonfinite: str | None = Options.nonfinite,
         timeline: str | None = None,
         log_timing: bool | None = Options.log_timing,
         start_method: str | None = Options.start_method,
@@ -111,8 +113,9 @@ class Strategy(Launching, DDPStrategy):
             forward_sync_buffers: Replaces broadcast_buffers, but always synchronises at the start.
             rescue: A folder to which a recent snapshot is written when the fit fails.
             min_ranks: After a death, the survivors go on in place if so many are left.
+            nonfinite: On a NaN or infinite gradient, "warn", "skip" the step, or "raise".
             timeline: A file for a Chrome trace of the fit.
-            log_timing: Logs how long steps communicate and wait, and which rank is the slowest.
+            log_timing: Logs the time in data, compute and waiting, and the slowest rank.
             start_method: "popen", "spawn", "fork" or "forkserver".
             process_group_backend: The backend of your own torch.distributed calls, and of hooks.
             ddp_comm_hook: A communication hook of DDP, or its dotted name.
@@ -139,6 +142,7 @@ class Strategy(Launching, DDPStrategy):
         self.timing: Timing | None = None
         self.rescue: Rescue | None = None
         self.run: Run | None = None
+        self.guard: Guard | None = None  # which outlasts the fit too
         self._watches: list[StepWatch] = []
         self._common_path: str | None = None
         self._reader = 0
@@ -185,6 +189,7 @@ class Strategy(Launching, DDPStrategy):
     def setup_environment(self) -> None:
         self.join()
         comm = join_world(self.options, self.world_size, self.root_device)
+        self.start_watch(comm)
         if (trainer := self.attached_trainer()) is not None:
             extend_trainer(trainer)
             if trainer.state.fn == "fit":
@@ -203,6 +208,7 @@ class Strategy(Launching, DDPStrategy):
         scaled = getattr(self.precision_plugin, "scaler", None) is not None
         self.steps = Steps(self.parallel, self.lightning_module.automatic_optimization, scaled)
         self.timing = Timing(self.comm, self.options)
+        self.guard = Guard(self.trainer)
         # There is no wrapper, but programs call `trainer.model.no_sync()`.
         if not hasattr(self.lightning_module, "no_sync"):
             vars(self.lightning_module)["no_sync"] = partial(_no_sync, self.lightning_module)
@@ -225,6 +231,7 @@ class Strategy(Launching, DDPStrategy):
         if self.steps is None or self.run is None:
             return step()
         self.run.position.batch_computes()
+        self.steps.gradients.before_forward(self.run, self.steps.weight)
         step = partial(self.run.training_step, step)
         return self.steps.forward(step, self.optimizers, self.root_device)
 
@@ -296,6 +303,8 @@ class Strategy(Launching, DDPStrategy):
 
         def save() -> None:
             confirm_results()
+            if self.guard is not None and not self.guard.lets_write(filepath):
+                return
             if together and self.writer.in_background:
                 self.writer.start(write, checkpoint, filepath)
             else:
@@ -336,7 +345,7 @@ class Strategy(Launching, DDPStrategy):
 
     @override
     def teardown(self) -> None:
-        for part in *self._watches, self.parallel, self.timing:
+        for part in *self._watches, self.parallel, self.timing, self.guard:
             if part is not None:
                 part.close()
         self.parallel = self.steps = self.timing = self.rescue = None
@@ -349,6 +358,7 @@ class Strategy(Launching, DDPStrategy):
     def __getstate__(self) -> dict[str, Any]:
         live = dict.fromkeys(["parallel", "steps", "timing", "rescue", "run", "_common_path"])
         live |= dict.fromkeys(["survival", "beginning"])
+        live |= dict.fromkeys(["during_call", "watch", "guard"])
         return super().__getstate__() | live | {"_watches": []}
 
 

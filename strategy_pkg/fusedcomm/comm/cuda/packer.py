@@ -1,5 +1,6 @@
 """Packing on a GPU, where a launch for each tensor would cost more than its copy."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +15,14 @@ from fusedcomm.comm.native import DTYPE_CODES
 if TYPE_CHECKING:
     from fusedcomm import _cuda
 
+_MOST_FETCHES = 32  # more steps than a host runs ahead of its device
+
 
 class DevicePacker:
     """`pack` only takes note, and `seal` packs all tensors in one launch.
 
     That launch also flags those that are not finite. The flags are fetched in the background and
-    read a transfer later, so that the host never waits for them.
+    read once they have come, so that the host never waits for them.
     """
 
     def __init__(self, count: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -29,8 +32,8 @@ class DevicePacker:
         self._stream_handle = system.stream_handle_reader(device)
         self._scale = 1.0
         self._flags = torch.zeros(count, dtype=torch.int32, device=device)
-        self._fetched = system.pinned_like(self._flags)
-        self._fetching: Any = None  # an event
+        self._fetching: deque[tuple[object, Tensor, Any]] = deque()  # stamps, flags and events
+        self._spare: list[Tensor] = []  # of pinned memory
 
     def use(self, views: Sequence[Tensor]) -> None:
         self._views = list(views)
@@ -41,7 +44,7 @@ class DevicePacker:
         if (handle := self._stream_handle()) not in self._producers:
             self._producers[handle] = system.current_stream(self._device)
 
-    def seal(self) -> None:
+    def seal(self, stamp: object = None) -> None:
         tensors, self._tensors = self._tensors, [None] * len(self._views)
         self._producers.pop(self._stream_handle(), None)
         while self._producers:
@@ -54,9 +57,11 @@ class DevicePacker:
             native, flags = self._native(), self._flags
             if not (native and native.pack(queue, tensors, self._scale, flags.data_ptr())):
                 kernels_for(self._device).convert(self._views, tensors, self._scale, flags)
-        if self._fetching is None:
-            self._fetched.copy_(flags, non_blocking=True)
-            self._fetching = system.mark(self._device)
+        if len(self._fetching) < _MOST_FETCHES:  # or else the flags wait for a later transfer
+            fetched = self._spare.pop() if self._spare else system.pinned_like(flags)
+            fetched.copy_(flags, non_blocking=True)
+            flags.zero_()
+            self._fetching.append((stamp, fetched, system.mark(self._device)))
 
     def unpack(self, tensors: list[Tensor | None], scale: float) -> None:
         with system.queue(self._device) as queue:
@@ -65,11 +70,14 @@ class DevicePacker:
         pairs = [(t, view) for t, view in zip(tensors, self._views, strict=True) if t is not None]
         kernels_for(self._device).convert([t for t, _ in pairs], [v for _, v in pairs], scale)
 
-    def not_finite(self) -> list[int]:
-        if self._fetching is None or not self._fetching.query():
-            return []
-        self._fetching = None
-        return [position for position, flag in enumerate(self._fetched.tolist()) if flag]
+    def not_finite(self, wait: bool = False) -> list[tuple[Any, int]]:
+        found = []
+        while self._fetching and (wait or self._fetching[0][2].query()):
+            stamp, fetched, event = self._fetching.popleft()
+            event.synchronize()
+            found += [(stamp, position) for position, flag in enumerate(fetched.tolist()) if flag]
+            self._spare.append(fetched)
+        return found
 
     def _native(self) -> "_cuda.Bucket | None":
         """The quick way, for the usual tensors. The kernels' `convert` takes any."""

@@ -114,6 +114,11 @@ class Indexed(Source):
         self.drew = self.drew or bool(self._workers and self._workers.drew)
         return batch
 
+    def latest_keys(self) -> Any:
+        # Lightning reads one batch ahead of a loader without a length.
+        known = self._pass is not None and self.shape.length is not None
+        return self._pass.item(self.taken) if known and self._pass else None
+
     def sure_length(self) -> int | None:
         return None if self.parts.stateful else length_of(self.loader)
 

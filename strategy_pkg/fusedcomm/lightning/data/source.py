@@ -68,6 +68,10 @@ class Source(Iterator[Any]):
     def _has_workers(self) -> bool:
         return bool(getattr(self.loader, "num_workers", 0))
 
+    def latest_keys(self) -> Any:
+        """What a sampler named for the batch that was taken last. None if that is not known."""
+        return None
+
     def sure_length(self) -> int | None:
         """None where the user's code decides when a pass ends, whatever `len` says."""
         return len(self.loader) if type(self.loader) in (list, tuple, Tensor) else None

@@ -154,7 +154,10 @@ class Fetcher(Base):
         """In this rank's turn. None once its data has ended."""
         feed, item = self.run.feed, None
         if feed.ended is None:
+            timing = self.run.trainer.strategy.timing
+            timing.loading_starts()
             item = next(iter(super().__next__, None), None)
+            timing.loading_ends()
             if item is None or self.done:
                 feed.ended = index + (item is not None)
         return item

@@ -53,6 +53,8 @@ class EpochLoop(Base):
         done = self.batch_idx + 1  # an epoch's first snapshot comes before its hooks
         if strategy.rescue and done and not done % self.trainer.accumulate_grad_batches:
             strategy.rescue.between_steps()
+        strategy.watch.step[0] = self.trainer.global_step
+        strategy.timing.batch_starts()
         strategy.run.position.batch_starts()
         self.trainer._signal_connector.batch_starts()
         if self.resumption is not None:
@@ -60,7 +62,7 @@ class EpochLoop(Base):
             self._restarting, self.resumption = self.trainer.fit_loop.restarting, None
         self.validation_due = False if self._restarting else None
         try:
-            with strategy.timing.step(), ExitStack() as self.in_batch:
+            with ExitStack() as self.in_batch:
                 if strategy.run.ranks.apart:
                     if self.turns is None or self.turns.ranks is not strategy.run.ranks:
                         self.turns = Turns(self, strategy.run)
@@ -103,6 +105,10 @@ class EpochLoop(Base):
         timed = trainer._val_check_time_interval is not None  # the ranks' clocks differ
         by_clock = self._should_check_val_fx(data_fetcher) if timed else None
         due = signals.act_together(after_batch=True, validates=by_clock)
+        timing = trainer.strategy.timing
+        timing.batch_ends()
+        if timing.logs and self.is_logging_step():
+            timing.log_interval(trainer.loggers, self._batches_that_stepped)
         if not timed or (trainer.should_stop and trainer.fit_loop._can_stop_early):
             due = self._should_check_val_fx(data_fetcher)
         if self.busiest is not None and (due or self._is_training_done or trainer.should_stop):
@@ -125,3 +131,8 @@ class EpochLoop(Base):
                 self.turns.warn()
             if not self._is_training_done:
                 progress.raise_if_terminated(trainer)
+
+    def is_logging_step(self) -> bool:
+        trainer = self.trainer
+        accumulates = trainer.lightning_module.automatic_optimization and self._should_accumulate()
+        return not accumulates and bool(trainer._logger_connector.should_update_logs)

@@ -107,6 +107,7 @@ class FitLoop(Base):
         run.comm.barrier("the end of training")
         self.trainer.strategy.timing.report(self.trainer)
         same_bits.report(run)
+        self.trainer.strategy.steps.gradients.events.sum_up()
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
@@ -199,6 +200,7 @@ class FitLoop(Base):
     def on_advance_end(self) -> None:
         run, loop, trainer = self.current, self.epoch_loop, self.trainer
         self._restarting = False  # or Lightning would leave out the plateau schedulers
+        trainer.strategy.steps.gradients.settle()
         trainer.strategy.parallel.check()
         if run.ranks.apart or run.ends.was_uneven:
             loop._results.fill_in({None}, "the end of the epoch")

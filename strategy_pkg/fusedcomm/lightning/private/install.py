@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,12 @@ from typing_extensions import override
 from fusedcomm._autoload import LAUNCHER_VARIABLE
 from fusedcomm._torch_needs import check_torch
 from fusedcomm.backend.world import world_communicator
+from fusedcomm.comm import Communicator
 from fusedcomm.lightning.arguments import check_name, describe
+from fusedcomm.lightning.explain import failures
+from fusedcomm.lightning.explain.watch import Watch, watch_of
 from fusedcomm.lightning.metrics import EpochValues
-from fusedcomm.lightning.mixins import extend
+from fusedcomm.lightning.mixins import extend, overriding
 from fusedcomm.lightning.private import names
 from fusedcomm.lightning.private.checkpoints import Checkpoints, Saving
 from fusedcomm.lightning.private.data import Samplers
@@ -81,6 +84,9 @@ class Launching:
 
     lightning_module: Any
     chosen_by_name: str | None = None
+    # These two exist during a call of the Trainer's.
+    during_call: ExitStack | None = None
+    watch: Watch | None = None
 
     def _configure_launcher(self) -> None:
         check_torch()
@@ -111,6 +117,13 @@ class Launching:
             )
         super().setup_environment()  # type: ignore[misc]
 
+    def start_watch(self, comm: Communicator) -> None:
+        """A collective."""
+        if self.during_call is not None:
+            self.during_call.close()  # the watch of a group that has lost ranks
+            self.watch = watch_of(comm)
+            self.during_call.enter_context(self.watch.running())
+
     def __repr__(self) -> str:
         # Lightning quotes this when it refuses the strategy of another of its packages.
         return describe(type(self))
@@ -136,12 +149,23 @@ class _Launcher(Base):
 
 def _run_on_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     os.environ.pop(LAUNCHER_VARIABLE, None)
-    if trainer is not None:
-        extend_trainer(trainer)
-        evaluate_as_ddp_would(trainer)
-        if wants_to_survive(trainer):
-            return fit_through_deaths(trainer, args[0], partial(function, *args, **kwargs))
-    return function(*args, **kwargs)
+    if trainer is None:
+        return function(*args, **kwargs)
+    extend_trainer(trainer)
+    evaluate_as_ddp_would(trainer)
+    failures.forget()
+    strategy = trainer.strategy
+    with ExitStack() as during, overriding(strategy, during_call=during, watch=None):
+        try:
+            if wants_to_survive(trainer):
+                return fit_through_deaths(trainer, args[0], partial(function, *args, **kwargs))
+            return function(*args, **kwargs)
+        except Exception as error:
+            if strategy.timing is not None:
+                strategy.timing.close()
+            if strategy.watch is not None and failures.explain(error, strategy.watch):
+                raise error.with_traceback(None) from None
+            raise
 
 
 def enable_no_backward_sync(fabric_strategy: Any) -> None:

@@ -42,7 +42,7 @@ USED = {
         _teardown _val_check_time_interval""",
     "_checkpoint_connector": "_ckpt_path _loaded_checkpoint",
     "_data_connector": "_requires_distributed_sampler",
-    "_logger_connector": "_callback_metrics _first_loop_iter",
+    "_logger_connector": "_callback_metrics _first_loop_iter should_update_logs",
     "_signal_connector": "_register_signal",
     "fit_loop": """_can_stop_early _combined_loader _combined_loader_states_to_load _data_fetcher
         _data_source _last_train_dl_reload_epoch _restarting _should_reload_train_dl
@@ -60,7 +60,8 @@ USED = {
 # The same for methods, by their class. An override of one that is gone would never run.
 METHODS = {
     "ModelCheckpoint": """_find_last_checkpoints _get_metric_interpolated_filepath_name
-        _link_checkpoint _save_checkpoint _update_best_and_save""",
+        _link_checkpoint _save_checkpoint _save_last_checkpoint _save_topk_checkpoint
+        _update_best_and_save""",
     "_ChildProcessObserver": "_run _terminate_all",
 }
 # Those of objects that exist only later. Each is read, which raises if it is gone.

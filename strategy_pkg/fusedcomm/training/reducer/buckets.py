@@ -97,9 +97,9 @@ class Bucket:
         """None counts as zero."""
         self.packer.pack(position, gradient, self.prescale)
 
-    def seal(self) -> None:
+    def seal(self, stamp: object = None) -> None:
         """Call after the last `pack` of a reduction."""
-        self.packer.seal()
+        self.packer.seal(stamp)
 
     def unpack(self, positions: Sequence[int], scale: Scale = 1.0) -> None:
         if isinstance(scale, Tensor) or (self.lends and scale != 1):

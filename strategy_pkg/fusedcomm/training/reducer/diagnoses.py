@@ -1,6 +1,5 @@
-"""The reducer's errors and warnings. A parameter is given by its name."""
+"""The reducer's errors. A parameter is given by its name."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -28,21 +27,6 @@ def refuse_failed_pass(route: Route, parameter: str, ranks: Sequence[int], fate:
         f"Backward failed on {name_ranks(ranks)} after it had reached {parameter!r}, and training "
         f"went on. That batch cannot be left out, since its gradients were {fate}.",
     )
-
-
-def warn_not_finite(route: Route, mine: list[str]) -> None:
-    """A collective."""
-    found = {rank: names for rank, names in enumerate(allgather_object(route.comm, mine)) if names}
-    if route.comm.rank == 0:
-        names = next(iter(found.values()))
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        cause = " It may have overflowed fp16." if route.options.compression == "fp16" else ""
-        warnings.warn(
-            f"The gradient of {names[-1]!r}{others} is NaN or infinite on "
-            f"{name_ranks(list(found))}, and has spread to every rank.{cause}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
 
 
 def _fail(route: Route, reason: str) -> NoReturn:

@@ -6,11 +6,14 @@ from torch import Tensor
 
 from fusedcomm.comm import Handle, trace
 from fusedcomm.training.reducer.buckets import Scale
+from fusedcomm.training.reducer.events import Origin
 from fusedcomm.training.reducer.routes import Route
 
 
 class Layout:
     """An index counts the reducer's parameters, a number buckets, and a position a bucket's own."""
+
+    origin: Origin  # of the gradients in the present reduction
 
     def __init__(
         self, route: Route, parameters: Sequence[Tensor], names: list[str], members: list[int]
@@ -47,7 +50,7 @@ class Layout:
             self.start(number)
 
     def start(self, number: int) -> None:
-        self.buckets[number].seal()
+        self.buckets[number].seal(self.origin)
         self.handles.append(self._route.start(self.buckets[number]))
 
     def finish(self, indices: Iterable[int], scale: Scale, misplaced: list[bool]) -> None:
@@ -60,6 +63,9 @@ class Layout:
         for bucket in self.buckets:
             self._route.finish(bucket, positions[bucket.number], scale, misplaced[bucket.number])
 
-    def not_finite(self) -> list[int]:
-        pairs = zip(self.buckets, self.plan, strict=True)  # a bucket may hold each several times
-        return [own[at % len(own)] for bucket, own in pairs for at in bucket.packer.not_finite()]
+    def not_finite(self, wait: bool = False) -> list[tuple[Origin, int]]:
+        return [
+            (origin or self.origin, own[at % len(own)])  # a bucket may hold each several times
+            for bucket, own in zip(self.buckets, self.plan, strict=True)
+            for origin, at in bucket.packer.not_finite(wait)
+        ]

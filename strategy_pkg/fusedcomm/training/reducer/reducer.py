@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from fusedcomm.training.reducer import diagnoses
 from fusedcomm.training.reducer.backward_pass import BackwardPass
 from fusedcomm.training.reducer.buckets import Scale
+from fusedcomm.training.reducer.events import Events, Origin
 from fusedcomm.training.reducer.flags import (
     FROZEN,
     LOOSE,
@@ -70,6 +71,8 @@ class Reducer:
         self.spare_bits = 0  # eight for the owner, which every exchange of flags ORs over the ranks
         self.heard_bits = 0  # the result of the latest
         self.warn_if_not_finite = True
+        self.events = Events(route.comm, route.options)
+        self.events.collect = self._collect_not_finite
         self.reductions = 0  # how many times the flags have been exchanged
         self.contributors = 0  # in the latest of them
 
@@ -234,6 +237,7 @@ class Reducer:
                 del self._layouts[next(iter(self._layouts))]
         self._layout = self._layouts[trainable] = layout
         self._trainable = trainable
+        layout.origin = self.events.origin or Origin(self.reductions)
         layout.begin()
         return layout
 
@@ -277,11 +281,14 @@ class Reducer:
                 )
             reduce_loose(self.route, list(loose.values()), scale)
             if self.warn_if_not_finite and any(flag & NOT_FINITE for flag in set(flags)):
-                self.warn_if_not_finite = False  # it has spread, so later warnings would mislead
-                mine = (n for n, f in zip(self._names, self._flags, strict=True) if f & NOT_FINITE)
-                diagnoses.warn_not_finite(self.route, list(mine))
+                self.events.warn(self._parameters)
         self._contributes.here = False
         self._reset()
+
+    def _collect_not_finite(self) -> None:
+        for layout in self._layouts.values():
+            for origin, index in layout.not_finite(wait=True):
+                self.events.note(origin, self._names[index])
 
     def _scale(self) -> Scale:
         if self.weights is None:
@@ -307,7 +314,8 @@ class Reducer:
         if layout is not None:
             if self.route.sends_all:
                 self._start_rest(layout, lambda _: True)
-            for index in layout.not_finite():
+            for origin, index in layout.not_finite():
+                self.events.note(origin, self._names[index])
                 flags[index] |= NOT_FINITE
             for bucket, indices in zip(layout.buckets, layout.plan, strict=True):
                 started = bucket.number < len(layout.handles)

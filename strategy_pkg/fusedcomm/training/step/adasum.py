@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from fusedcomm.comm import Communicator
 from fusedcomm.comm.convert import convert
 from fusedcomm.comm.memory import HOST
+from fusedcomm.training.finite import all_finite
 from fusedcomm.training.reducer.buckets import Bucket, plan_buckets
 from fusedcomm.training.reducer.routes import Route
 from fusedcomm.training.step.kinds import Closure, IndexOf, Kind, Update, trainable_parameters
@@ -109,18 +110,6 @@ class AdasumStep(Kind):
         self._buckets = [Bucket([parameters[i] for i in part], self._compression) for part in plan]
 
 
-def _overflowed(optimizer: Optimizer) -> bool:
-    """Whether any of this rank's gradients is NaN or infinite."""
-    gradients = (p.grad for p in trainable_parameters(optimizer) if p.grad is not None)
-    dense = (g.coalesce().values() if g.is_sparse else g for g in gradients)
-    real = (torch.view_as_real(g) if g.is_complex() else g for g in dense if g.numel())
-    extremes: dict[torch.device, list[Tensor]] = {}
-    for gradient in real:
-        extremes.setdefault(gradient.device, []).extend(gradient.aminmax())
-    # Each read waits for its device, so there is only one.
-    return not all(torch.stack(values).isfinite().all() for values in extremes.values())
-
-
 @torch.no_grad()
 def _spoil_gradients(optimizer: Optimizer) -> None:
     """Makes a GradScaler find an overflow, so that it skips the step and lowers its scale."""
@@ -132,7 +121,7 @@ def _spoil_gradients(optimizer: Optimizer) -> None:
 
 def agree_on_overflow(comm: Communicator | Route, optimizer: Optimizer) -> None:
     """A blocking collective, before a GradScaler unscales. If any rank overflowed, all skip."""
-    mine = _overflowed(optimizer)
+    mine = not all_finite(p.grad for p in trainable_parameters(optimizer) if p.grad is not None)
     anyone = torch.tensor(mine, device=HOST)
     comm.allreduce([anyone], "max", "the overflow check")
     if anyone and not mine:

@@ -24,24 +24,52 @@ class FusedStep(Kind):
     """Each parameter is judged on its own, so ranks agree even if their other parameters differ."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
+        self._in_closure = False
+        self._verdict: Tensor | None = None
         self.attach(optimizer)
+
+    def withhold_if(self, verdict: Tensor) -> bool:
+        """From inside the closure: leaves the update out if this is 1. False if it cannot."""
+        self._verdict = verdict if self._in_closure else None
+        return self._in_closure
 
     def run(self, optimizer: optim.Optimizer, update: Update, closure: Closure) -> Any:
         if self.encloses_hooks or torch.compiler.is_compiling():
             return update(closure)
-        loss = evaluate(closure)
+        self._in_closure, self._verdict = True, None
+        try:
+            loss = evaluate(closure)
+        finally:
+            self._in_closure = False
         groups = optimizer.param_groups
         parts = [part for group in groups for part in _split(group, optimizer)]
         ours = (part for part in parts if part.get("fused") and not any(part is g for g in groups))
         fused = [parameter for part in ours for parameter in part["params"]]
+        if (verdict := self._verdict) is not None and not _kernels_can_skip(optimizer, parts):
+            if verdict:  # for which the host waits
+                return loss
+            verdict = None
         try:
             optimizer.param_groups = parts
-            with _counters_for_kernel(optimizer.state, fused):
+            vars(optimizer).update({} if verdict is None else {"found_inf": verdict})
+            with _counters_for_kernel(optimizer.state, fused, for_good=verdict is not None):
                 update(None)
         finally:
             optimizer.param_groups = groups
+            if verdict is not None:
+                del vars(optimizer)["found_inf"]
         torch.autograd.graph.increment_version(fused)  # which the kernels leave out
         return loss
+
+
+def _kernels_can_skip(optimizer: optim.Optimizer, parts: list[Group]) -> bool:
+    """As they do for a GradScaler. In its first step a parameter would be left with blank state."""
+    return all(
+        part.get("fused") and (part.get("momentum") == 0 or optimizer.state.get(parameter))
+        for part in parts
+        for parameter in part["params"]
+        if parameter.grad is not None
+    )
 
 
 def leaves_choice(group: Group) -> bool:
@@ -117,8 +145,13 @@ def new_counter(value: float) -> Tensor:
 
 
 @contextmanager
-def _counters_for_kernel(state: dict[Tensor, Any], parameters: list[Tensor]) -> Iterator[None]:
-    """A kernel counts steps in float32 on the parameter's device, and is lent such a copy."""
+def _counters_for_kernel(
+    state: dict[Tensor, Any], parameters: list[Tensor], for_good: bool
+) -> Iterator[None]:
+    """A kernel counts steps in float32 on the parameter's device, and is lent such a copy.
+
+    It keeps that `for_good` where only the device knows whether a step has counted.
+    """
     new: list[Tensor] = []
     lent: dict[torch.device, list[tuple[dict[str, Any], Tensor]]] = {}
     for parameter in parameters:
@@ -134,7 +167,7 @@ def _counters_for_kernel(state: dict[Tensor, Any], parameters: list[Tensor]) -> 
     try:
         yield
     finally:
-        for entry, own in (pair for pairs in lent.values() for pair in pairs):
+        for entry, own in (pair for pairs in lent.values() for pair in pairs if not for_good):
             entry["step"] = own.add_(1)
         for parameter in new:
             if "step" in state.get(parameter, ()):

@@ -87,7 +87,7 @@ class ScatteredStep(ShardedStep):
 
     @torch.no_grad()
     def clip_by_norm(self, limit: float) -> None:
-        norm = self._norm()
+        norm = self.norm()
         whole = [p.grad for p in self._ordered() if p.grad is not None]
         norm = norm.hypot(nn.utils.get_total_norm(whole).to(norm))
         factor = (limit / (norm + 1e-6)).clamp(max=1)  # as torch's
@@ -108,7 +108,7 @@ class ScatteredStep(ShardedStep):
     @torch.no_grad()
     def unscale(self, unscale: Callable[[], None]) -> None:
         """Shows a scaler's `unscale` one more gradient, which stands for all ranks' shards."""
-        norm = self._norm()
+        norm = self.norm()
         stand_in = torch.ones((), dtype=torch.float32, device=norm.device)
         stand_in.grad = stand_in.where(norm.isfinite(), math.inf)
         self._optimizer.param_groups.append({"params": [stand_in]})
@@ -195,7 +195,8 @@ class ScatteredStep(ShardedStep):
         self._summed = True
         return squares
 
-    def _norm(self) -> Tensor:
+    def norm(self) -> Tensor:
+        """A collective. That of all ranks' shards, without the gradients that are whole."""
         self._add_loose()
         if self._squares is None:
             known = self._sum()

@@ -1,0 +1,107 @@
+"""What a rank says and does when a call of the Trainer's fails.
+
+The program may catch the error and go on with the same group. So whatever cannot be taken back,
+such as failing the group or killing a rank, waits until this process exits.
+"""
+
+import atexit
+import multiprocessing
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from fusedcomm.comm import CommError, Communicator, name_ranks
+from fusedcomm.comm.communicator import calls
+from fusedcomm.lightning.explain.watch import Watch
+from fusedcomm.training.step.gate import NotFiniteError
+from fusedcomm.watch.words import plain, telling
+
+_LONGEST_TEXT = 1000  # a fault has room for about twice that
+
+_at_exit: Callable[[], Any] | None = None
+
+
+def forget() -> None:
+    """The program has gone on to another call of the Trainer's."""
+    _do_at_exit(None)
+
+
+def describe(error: BaseException) -> str:
+    """On one line, with the place that raised it."""
+    text = traceback.format_exception_only(error)[0].strip()[:_LONGEST_TEXT]
+    places = traceback.extract_tb(error.__traceback__, limit=-1)
+    return plain(text + "".join(f" ({each.filename}, line {each.lineno})" for each in places))
+
+
+def explain(error: Exception, watch: Watch) -> bool:
+    """Returns whether the message says it all, so that a traceback would only bury it."""
+    if (comm := watch.comm()) is None or comm.size == 1:
+        return False
+    if isinstance(error, NotFiniteError):
+        name, topic, cause = "FloatingPointError", "not finite", "that gradient"
+    elif not isinstance(error, CommError):
+        # It prints its own traceback, to which the others have nothing to add.
+        watch.roster.is_first_to_say(_topic("aborted", [comm.rank]))
+        reason = f"it raised {describe(error)}"
+        _do_at_exit(partial(_leave, weakref.ref(comm), reason, calls[0]))
+        return False
+    elif (fault := error.fault).kind == "mismatch" or not fault.ranks or comm.rank in fault.ranks:
+        return False
+    else:
+        name, cause = "fusedcomm.CommError", name_ranks(fault.ranks)
+        topic = _topic(fault.kind, fault.ranks)
+        if fault.kind in ("absent", "stalled"):
+            _explain_timeout(error, watch, comm.rank)
+    if watch.roster.is_first_to_say(topic):
+        _print_as(error, f"{name}: {error}")
+    else:
+        _print_as(error, f"fusedcomm: rank {comm.rank} ends because of {cause}.")
+    return True
+
+
+def _explain_timeout(error: CommError, watch: Watch, rank: int) -> None:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = telling([f'File "{f.filename}", line {f.lineno} in {f.name}' for f in frames])
+    # The call may be one that this rank should not have made.
+    caller = [f"  rank {rank} made its call from {frame}" for frame in own[-1:]]
+    error.args = ("\n".join([str(error), *watch.describe(error.fault.ranks), *caller]),)
+    if multiprocessing.parent_process() is None:  # which ends them, and would blame our kill
+        _do_at_exit(partial(watch.roster.act, "end", error.fault.ranks))
+
+
+def _topic(kind: str, ranks: list[int]) -> str:
+    return f"{kind} {name_ranks(ranks)}"
+
+
+def _leave(reference: "weakref.ref[Communicator]", reason: str, calls_then: int) -> None:
+    # After further calls, the error is no longer why this rank leaves.
+    if (comm := reference()) is not None and calls[0] == calls_then:
+        comm.abort(reason)
+
+
+def _do_at_exit(action: Callable[[], Any] | None) -> None:
+    """Ahead of all that has been registered so far, and so before the group is closed."""
+    global _at_exit
+    if _at_exit is not None:
+        atexit.unregister(_at_exit)
+    _at_exit = action and atexit.register(action)
+
+
+def _print_as(error: BaseException, text: str) -> None:
+    """If nothing catches it."""
+    vars(error)["printed_as"] = text
+    if getattr(sys.excepthook, "func", None) is not _print:
+        sys.excepthook = partial(_print, sys.excepthook)
+
+
+def _print(
+    usual: Callable[..., Any], kind: type, error: BaseException, frames: TracebackType | None
+) -> None:
+    if hasattr(error, "printed_as"):
+        sys.stderr.write(f"{error.printed_as}\n")
+    else:
+        usual(kind, error, frames)

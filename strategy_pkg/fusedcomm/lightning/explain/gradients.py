@@ -1,0 +1,60 @@
+"""What a fit does about gradients that are not finite."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from fusedcomm.comm.memory import on_device
+from fusedcomm.lightning.resume.run import Run
+from fusedcomm.training.data_parallel import DataParallel
+from fusedcomm.training.reducer.events import Events
+from fusedcomm.training.step.gate import Gate
+
+
+class Gradients:
+    def __init__(self, parallel: DataParallel, scaled: bool) -> None:
+        """A gradient scaler expects overflows, and leaves their steps out by itself."""
+        comm, options, reducer = parallel.comm, parallel.options, parallel.reducer
+        self._module, self._warns = parallel.module, options.nonfinite == "warn" and not scaled
+        self.events = reducer.events if reducer else Events(comm, options)
+        self.gate: Gate | None = None
+        if options.nonfinite != "warn" and not scaled:
+            self.gate = Gate(comm, parallel.module, self.events, options.nonfinite == "raise")
+        if reducer is not None:
+            reducer.warn_if_not_finite = self._warns
+
+    def before_forward(self, run: Run, weight: float) -> None:
+        """A batch without `weight` may be another rank's."""
+        self.events.begin(run.trainer.global_step, _keys(run) if weight else [])
+        if self.gate is not None:
+            if run.ranks.updates:
+                raise ValueError(
+                    f"nonfinite={run.options.nonfinite!r} needs one verdict on a step, but under "
+                    f"Adasum {run.ranks.size} logical ranks step one after another on "
+                    f'{run.comm.size} devices. Use a device for each, or nonfinite="warn".'
+                )
+            self.gate.before_forward()
+
+    def judge(self, optimizer: Optimizer) -> None:
+        """A collective, between the reduction and the update."""
+        if self.gate is not None and self.events.origin is not None:
+            self.gate.judge(optimizer)
+
+    def settle(self) -> None:
+        """A collective. Waits for what a device has yet to tell."""
+        if self.gate is not None:
+            self.gate.settle()
+        elif self._warns and any(map(on_device, weights := list(self._module.parameters()))):
+            self.events.warn(weights)
+
+
+def _keys(run: Run) -> list[Any]:
+    """None are known of a batch that was cut, joined or loaded on another device."""
+    ranks = run.ranks
+    if ranks.apart:
+        hosted = ranks.current is not ranks.guest and ranks.size > run.comm.size
+        if not (hosted and run.acts_as == ranks.current.number):
+            return []
+    feed = ranks.current.feed
+    known = (source.latest_keys() for source in feed.sources) if feed.fetches else ()
+    return [keys for keys in known if keys is not None]
