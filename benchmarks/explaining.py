@@ -45,14 +45,12 @@ def switched_off(strategy: Any) -> Iterator[None]:
     # A function of C's, since one of Python's would cost a part of what it stands for.
     clock = dict.fromkeys(["batch_starts", "loading_starts", "loading_ends", "batch_ends"], int)
     strategy.during_call.close()
-    trace.unwatch(strategy.timing._count)
     with (
         overriding(strategy.timing, **clock),
         overriding(strategy.steps.gradients, before_forward=slice),
     ):
         assert not trace.is_on()
         yield
-    trace.watch(strategy.comm.rank, strategy.timing._count)
     strategy.start_watch(strategy.comm)
 
 

@@ -1,18 +1,18 @@
 """Watches the time that threads spend in collectives, on any transport.
 
-With no watcher and no torch profiler running, a call pays for one test.
+Outside `following`, with no watcher and no torch profiler running, a call pays for one test.
 """
 
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
+from threading import get_ident
+from time import monotonic_ns
 from typing import NamedTuple, TypeVar
 
 from torch.autograd import profiler
 
-from fusedcomm._torch_private import is_profiling
+from fusedcomm._torch_private import is_in_backward, is_profiling
 from fusedcomm.comm.call import Call
 from fusedcomm.comm.transport import Handle, Joined, Transport
 
@@ -44,20 +44,30 @@ class Visit:
         self.end_ns, self.failed = 0, False
 
 
+@dataclass(slots=True)
+class Held:
+    """For how long calls have held up one thread, and the backward passes that it waits for."""
+
+    thread: int = 0
+    ns: int = 0
+
+
 Watcher = Callable[[Span], None]
+_Subject = tuple[int, str, str, int]  # a job rank, and a call's kind, label and bytes
 
 _watchers: dict[Watcher, int] = {}  # with the job rank that each watches
 tensor_names: dict[str, Sequence[str]] = {}  # by label
 visits: dict[int, Visit] = {}  # by thread, the latest of each
+held = Held()
 _following = False
 
 
 @contextmanager
 def following() -> Iterator[None]:
-    """Keeps `visits` up to date, even with no watcher."""
+    """Keeps `visits` and `held`, which is this thread's, up to date even with no watcher."""
     global _following
     visits.clear()
-    _following = True
+    _following, held.thread = True, get_ident()
     try:
         yield
     finally:
@@ -84,34 +94,39 @@ def name_tensors(label: str, names: Sequence[str]) -> None:
 
 
 def start(transport: Transport, call: Call, blocking: bool) -> Handle:
-    nbytes = sum(t.numel() * t.itemsize for part in call.inputs or call.outputs for t in part)
-    subject = transport.job_ranks[transport.rank], call.kind, call.label
-    handle = _timed(*subject, nbytes, False, partial(transport.start, call, blocking))
-    return handle if blocking else _Watched(handle, partial(_timed, *subject, nbytes, True))
+    parts = (call.inputs or call.outputs) if _watchers else ()
+    nbytes = sum(t.numel() * t.itemsize for part in parts for t in part) if parts else 0
+    subject = transport.job_ranks[transport.rank], call.kind, call.label, nbytes
+    handle = _timed(subject, False, transport.start, call, blocking)
+    return handle if blocking else _Watched(handle, subject)
 
 
 class _Watched(Joined):
-    def __init__(self, handle: Handle, timed: Callable[[Callable[[], bool]], bool]) -> None:
-        self.parts, self._timed = [handle], timed
+    def __init__(self, handle: Handle, subject: _Subject) -> None:
+        self.parts, self._subject = [handle], subject
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self._timed(partial(self.parts[0].wait, timeout))
+        return _timed(self._subject, True, self.parts[0].wait, timeout)
 
 
-def _timed(rank: int, kind: str, label: str, nbytes: int, waits: bool, work: Callable[[], T]) -> T:
-    call, thread = _NAMES.get(kind, kind), threading.get_ident()
-    visit = visits[thread] = Visit(kind, label, time.monotonic_ns())
+def _timed(subject: _Subject, waits: bool, work: Callable[..., T], *arguments: object) -> T:
+    """Every call of a fit comes through here, so it makes a Span only for a watcher."""
+    rank, kind, label, nbytes = subject
+    visit = visits[thread := get_ident()] = Visit(kind, label, monotonic_ns())
     try:
         if not is_profiling():
-            return work()
-        with profiler.record_function(f"fusedcomm::{'wait_' * waits}{call}"):
-            return work()
+            return work(*arguments)
+        with profiler.record_function(f"fusedcomm::{'wait_' * waits}{_NAMES.get(kind, kind)}"):
+            return work(*arguments)
     except BaseException:
         visit.failed = True
         raise
     finally:
-        visit.end_ns = time.monotonic_ns()
-        span = Span(call, label, nbytes, waits, thread, visit.start_ns, visit.end_ns)
-        for watcher, watched in list(_watchers.items()):
+        visit.end_ns = end = monotonic_ns()
+        # On a GPU, backward runs on a thread of autograd's while the step's own one waits.
+        if thread == held.thread or is_in_backward():
+            held.ns += end - visit.start_ns
+        for watcher, watched in list(_watchers.items()) if _watchers else ():
             if watched == rank:
-                watcher(span)
+                call = _NAMES.get(kind, kind)
+                watcher(Span(call, label, nbytes, waits, thread, visit.start_ns, end))

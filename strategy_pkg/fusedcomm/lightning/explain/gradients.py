@@ -17,6 +17,7 @@ class Gradients:
         comm, options, reducer = parallel.comm, parallel.options, parallel.reducer
         self._module, self._warns = parallel.module, options.nonfinite == "warn" and not scaled
         self.events = reducer.events if reducer else Events(comm, options)
+        self.step = 0  # at which the present batch began
         self.gate: Gate | None = None
         if options.nonfinite != "warn" and not scaled:
             self.gate = Gate(comm, parallel.module, self.events, options.nonfinite == "raise")
@@ -25,7 +26,7 @@ class Gradients:
 
     def before_forward(self, run: Run, weight: float) -> None:
         """A batch without `weight` may be another rank's."""
-        self.events.begin(run.trainer.global_step, _keys(run) if weight else [])
+        self.events.begin(self.step, _keys(run) if weight else [])
         if self.gate is not None:
             if run.ranks.updates:
                 raise ValueError(
@@ -56,5 +57,4 @@ def _keys(run: Run) -> list[Any]:
         if not (hosted and run.acts_as == ranks.current.number):
             return []
     feed = ranks.current.feed
-    known = (source.latest_keys() for source in feed.sources) if feed.fetches else ()
-    return [keys for keys in known if keys is not None]
+    return [source.latest_keys() for source in feed.sources] if feed.fetches else []

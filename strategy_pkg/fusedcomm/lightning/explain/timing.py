@@ -1,15 +1,14 @@
 """Where a fit's time goes, and which rank holds the others up."""
 
 import statistics
-import threading
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 
-from fusedcomm._torch_private import is_in_backward
-from fusedcomm.comm import Communicator, trace
+from fusedcomm.comm import Communicator
 from fusedcomm.comm.gather import allgather_object
+from fusedcomm.comm.trace import held
 from fusedcomm.lightning.explain.watch import log
 from fusedcomm.options import Options
 from fusedcomm.training.timeline import Timeline
@@ -42,13 +41,13 @@ def _figures(ranks: list[Times]) -> dict[str, float]:
 
     What the others count beyond that is waiting. The four shares add up to one.
     """
-    held = [rank.held / rank.whole for rank in ranks]
-    slowest = ranks[number := held.index(min(held))]
+    shares = [rank.held / rank.whole for rank in ranks]
+    slowest = ranks[number := shares.index(min(shares))]
     return {
         "data": statistics.fmean(rank.data / rank.whole for rank in ranks),
         "compute": statistics.fmean(rank.compute / rank.whole for rank in ranks),
-        "communicating": min(held),
-        "waiting": statistics.fmean(held) - min(held),
+        "communicating": min(shares),
+        "waiting": statistics.fmean(shares) - min(shares),
         "batch_seconds": slowest.whole / slowest.batches / 1e9,
         "slowest_rank": number,
         "slowest_rank_data": slowest.data / slowest.whole,
@@ -56,37 +55,36 @@ def _figures(ranks: list[Times]) -> dict[str, float]:
 
 
 class Timing:
+    """It counts while the trace is `following`."""
+
     def __init__(self, comm: Communicator, options: Options) -> None:
         self._comm, self.logs = comm, options.log_timing
-        self._thread: int | None = None
         self._batches = self._whole = self._data = self._held = 0
-        self._began = self._began_to_load = self._data_now = self._held_now = 0  # in this batch
+        self._began = self._began_to_load = self._data_now = self._held_before = 0  # in this batch
         self._logged = self._compared = [Times()] * comm.size
         self._next_comparison = _FIRST_BATCHES
         self._slow: list[int | None] = []  # in the latest stretches
         self._named: set[int] = set()
         self._timeline = Timeline(comm, options.timeline) if options.timeline else None
-        trace.watch(comm.job_ranks[comm.rank], self._count)
 
     def batch_starts(self) -> None:
-        self._thread, self._began = threading.get_ident(), monotonic_ns()
-        self._data_now = self._held_now = 0
+        self._began, self._held_before, self._data_now = monotonic_ns(), held.ns, 0
 
     def loading_starts(self) -> None:
-        self._began_to_load = monotonic_ns() - self._held_now  # a loader may communicate
+        self._began_to_load = monotonic_ns() - held.ns  # a loader may communicate
 
     def loading_ends(self) -> None:
-        self._data_now += monotonic_ns() - self._held_now - self._began_to_load
+        self._data_now += monotonic_ns() - held.ns - self._began_to_load
 
     def batch_ends(self) -> None:
         """Now and then a collective."""
-        if self._thread is None:
+        if not self._began:
             return
-        self._thread = None
         self._batches += 1
         self._whole += monotonic_ns() - self._began
         self._data += self._data_now
-        self._held += self._held_now
+        self._held += held.ns - self._held_before
+        self._began = 0
         if self._batches == self._next_comparison and self._comm.size > 1:
             self._compare(self._gather("the ranks' times"))
 
@@ -111,7 +109,6 @@ class Timing:
             self._log(ranks, trainer.loggers if self.logs else [], trainer.global_step)
 
     def close(self) -> None:
-        trace.unwatch(self._count)
         if self._timeline is not None:
             self._timeline.salvage()
 
@@ -143,11 +140,6 @@ class Timing:
             self._named.add(number)
             if self._comm.rank == 0:
                 log.warning(_slow_notice(number, delay, slowest, usual))
-
-    def _count(self, span: trace.Span) -> None:
-        # On a GPU, backward runs on a thread of autograd's while the step's own one waits.
-        if span.thread == self._thread or (self._thread is not None and is_in_backward()):
-            self._held_now += span.end_ns - span.start_ns
 
 
 def _slow_notice(number: int, delay: float, slow: Times, usual: Times) -> str:

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from fusedcomm._autoload import WATCHED_VARIABLE
 from fusedcomm.comm import Communicator, name_ranks, trace
@@ -50,7 +50,8 @@ class Watch:
     def running(self) -> Iterator[None]:
         """Around a call of the Trainer's, which may be inside another."""
         if self._running or self._board is None:
-            yield
+            with nullcontext() if self._running else trace.following():
+                yield
             return
         ended = threading.Event()
         entry = self._idle._replace(thread=threading.get_ident())

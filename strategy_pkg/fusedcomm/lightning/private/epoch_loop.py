@@ -53,7 +53,7 @@ class EpochLoop(Base):
         done = self.batch_idx + 1  # an epoch's first snapshot comes before its hooks
         if strategy.rescue and done and not done % self.trainer.accumulate_grad_batches:
             strategy.rescue.between_steps()
-        strategy.watch.step[0] = self.trainer.global_step
+        strategy.watch.step[0] = strategy.steps.gradients.step = self.global_step
         strategy.timing.batch_starts()
         strategy.run.position.batch_starts()
         self.trainer._signal_connector.batch_starts()

@@ -15,35 +15,35 @@ class Guard:
     """For one fit. A parameter that was not finite when it began, such as a mask, never counts."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._said = trainer, set[str]()
-        self._excused: set[str] = set()
-        self._excused = set(self._spoilt())
-        self._keepers = [(keeper, type(keeper)) for keeper in model_checkpoints(trainer)]
-        for keeper, _ in self._keepers:
+        self.trainer, self.said = trainer, set[str]()
+        self.excused: set[str] = set()
+        self.excused = set(self.spoilt())
+        self.keepers = [(keeper, type(keeper)) for keeper in model_checkpoints(trainer)]
+        for keeper, _ in self.keepers:
             extend(keeper, _ModelCheckpoint)
 
     def close(self) -> None:
         """After the `on_exception` hooks, which may save too. `lets_write` goes on working."""
-        while self._keepers:
-            keeper, kind = self._keepers.pop()
+        while self.keepers:
+            keeper, kind = self.keepers.pop()
             keeper.__class__ = kind
 
     def lets_save(self) -> bool:
         """A collective, for ModelCheckpoint."""
-        refuses = self._trainer.is_global_zero and self._refuses("ModelCheckpoint saves nothing")
-        return not self._trainer.strategy.broadcast(refuses)
+        refuses = self.trainer.is_global_zero and self.refuses("ModelCheckpoint saves nothing")
+        return not self.trainer.strategy.broadcast(refuses)
 
     def lets_write(self, path: Any) -> bool:
         """On the rank that writes. A new file does no harm, and may help to find the cause."""
         filesystem, inner_path = fsspec.core.url_to_fs(str(path))
-        exists = self._trainer.strategy.writer.is_changing(path) or filesystem.exists(inner_path)
-        return not (exists and self._refuses(f"{str(path)!r} is not overwritten"))
+        exists = self.trainer.strategy.writer.is_changing(path) or filesystem.exists(inner_path)
+        return not (exists and self.refuses(f"{str(path)!r} is not overwritten"))
 
-    def _refuses(self, consequence: str) -> bool:
-        if (names := self._spoilt()) and consequence not in self._said:
-            self._said.add(consequence)
+    def refuses(self, consequence: str) -> bool:
+        if (names := self.spoilt()) and consequence not in self.said:
+            self.said.add(consequence)
             warnings.warn(
-                f"At step {self._trainer.global_step} the weights of {names[0]!r} are NaN or "
+                f"At step {self.trainer.global_step} the weights of {names[0]!r} are NaN or "
                 f"infinite. For as long as they are, {consequence}. Resume from the last "
                 'checkpoint, perhaps with nonfinite="skip".',
                 RuntimeWarning,
@@ -51,9 +51,9 @@ class Guard:
             )
         return bool(names)
 
-    def _spoilt(self) -> list[str]:
-        named = self._trainer.lightning_module.named_parameters()
-        return not_finite((n, p) for n, p in named if p.requires_grad and n not in self._excused)
+    def spoilt(self) -> list[str]:
+        named = self.trainer.lightning_module.named_parameters()
+        return not_finite((n, p) for n, p in named if p.requires_grad and n not in self.excused)
 
 
 class _ModelCheckpoint(Base):

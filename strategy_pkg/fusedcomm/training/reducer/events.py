@@ -23,7 +23,7 @@ class Origin:
     """What went into a step. A device tells of its gradients when the host has gone on."""
 
     step: int
-    batches: list[Any] = field(default_factory=list)  # what the samplers gave for each
+    batches: list[Any] = field(default_factory=list)  # what the samplers gave for each, or None
 
 
 class Finding(NamedTuple):
@@ -116,7 +116,8 @@ class Events:
 
 
 def _samples(origin: Origin) -> str:
-    batches = (batch.tolist() if hasattr(batch, "tolist") else batch for batch in origin.batches)
+    known = (batch for batch in origin.batches if batch is not None)
+    batches = (batch.tolist() if hasattr(batch, "tolist") else batch for batch in known)
     keys = [key for batch in batches for key in (batch if isinstance(batch, list) else [batch])]
     shown = (key.tolist() if hasattr(key, "tolist") else key for key in keys[:_MOST_SAMPLES])
     more = f" and {len(keys) - _MOST_SAMPLES} more" * (len(keys) > _MOST_SAMPLES)
