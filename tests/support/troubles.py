@@ -120,7 +120,3 @@ def job(trouble, victim, hosts, folder, **arguments):
     with Pool(len(hosts), backend=None, closure=program, env=on_hosts(hosts)) as pool:
         pool.start()
         yield Job(pool.pids.copy(), folder)
-
-
-if __name__ == "__main__":
-    fit(sys.argv[1], int(sys.argv[2]), 2, Path.cwd(), timeout=float(sys.argv[3]))

@@ -1,35 +1,38 @@
-"""Whether tensors hold a NaN or an infinity."""
+"""Which tensors hold a NaN or an infinity."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedcomm.comm.memory import HOST, on_device
 
+_KINDS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
 
 @torch.no_grad()
-def all_finite(tensors: Iterable[Tensor]) -> Tensor:
+def all_finite(values: Iterable[Any]) -> Tensor:
     """One bool, which is on a device if any of the tensors is. The host does not wait for it."""
-    dense = (t.coalesce().values() if t.is_sparse else t for t in tensors)
-    real = (torch.view_as_real(t) if t.is_complex() else t for t in dense)
-    here: list[Tensor] = []
-    there: list[Tensor] = []
-    for tensor in real:
-        if tensor.is_floating_point() and tensor.numel():
-            wide = tensor if tensor.itemsize > 1 else tensor.float()
-            (there if on_device(tensor) else here).append(wide)
-    # Each is the quickest in its place: a vector loop for each tensor, or one launch for all.
-    finite = all(math.isfinite(extreme) for tensor in here for extreme in tensor.aminmax())
-    if not there:
-        return torch.tensor(finite, device=HOST)
-    return nn.utils.get_total_norm(there, math.inf).isfinite() & finite
+    tensors = [tensor for value in values if (tensor := _numbers(value)) is not None]
+    # A sum takes one pass and no memory. Only one that is not finite needs a closer look.
+    finite = all(math.isfinite(t.sum()) or t.isfinite().all() for t in tensors if not on_device(t))
+    if there := [tensor for tensor in tensors if on_device(tensor)]:
+        return nn.utils.get_total_norm(there, math.inf).isfinite() & finite
+    return torch.tensor(finite, device=HOST)
 
 
-def not_finite(named: Iterable[tuple[str, Tensor]]) -> list[str]:
-    """The names of those that are not. It waits for their devices."""
-    pairs = list(named)
-    if all_finite(tensor for _, tensor in pairs):
+def not_finite(values: Mapping[str, Any]) -> list[str]:
+    """It waits for their devices."""
+    if all_finite(values.values()):
         return []
-    return [name for name, tensor in pairs if not all_finite([tensor])]
+    return [name for name, value in values.items() if not all_finite([value])]
+
+
+def _numbers(value: Any) -> Tensor | None:
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_meta:
+        return None
+    dense = value.coalesce().values() if value.is_sparse else value
+    real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+    return real if real.dtype in _KINDS and real.layout is torch.strided and real.numel() else None

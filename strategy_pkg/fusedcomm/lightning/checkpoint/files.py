@@ -4,7 +4,7 @@ import contextlib
 import errno
 import zipfile
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +25,23 @@ def load(
     comm: Communicator, io: Any, read: Callable[[], Checkpoint], path: Any, root: int
 ) -> Checkpoint:
     """A collective."""
-
-    def checked() -> Checkpoint:
-        checkpoint = _read(io, read, path)
-        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-            raise ValueError("it is not a Lightning checkpoint, as it has no 'state_dict'")
-        Record.read(checkpoint)
-        return checkpoint
-
+    checked = partial(read_checked, read, _file_at(io, path))
     loaded: Checkpoint = on_one_rank(comm, checked, f"load the checkpoint {path}", root)
     return loaded
 
 
+def read_checked(read: Callable[[], Checkpoint], path: Any) -> Checkpoint:
+    """Its errors say what is wrong with the file. The path is None if there is no such file."""
+    checkpoint = _read(read, path)
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise ValueError("it is not a Lightning checkpoint, as it has no 'state_dict'")
+    Record.read(checkpoint)
+    return checkpoint
+
+
 def load_alone(rank: int, io: Any, read: Callable[[], Checkpoint], path: Any) -> Checkpoint:
     try:
-        return _read(io, read, path)
+        return _read(read, _file_at(io, path))
     except Exception as error:
         message = f"Rank {rank} cannot load the checkpoint {path}: {error}"
         raise error_like(type(error), message, getattr(error, "errno", None)) from error
@@ -88,15 +90,19 @@ def is_damaged(path: Any) -> bool:
         return True
 
 
-def _read(io: Any, read: Callable[[], Checkpoint], path: Any) -> Checkpoint:
+def _file_at(io: Any, path: Any) -> Any:
     is_file = _is_stock(getattr(io, "checkpoint_io", io)) and not str(path).startswith("http")
+    return path if is_file else None
+
+
+def _read(read: Callable[[], Checkpoint], path: Any) -> Checkpoint:
     try:
         checkpoint = read()
     except Exception as error:
-        if cause := _diagnose(error, path if is_file else None):
+        if cause := _diagnose(error, path):
             raise error_like(type(error), cause) from error
         raise
-    if is_file:
+    if path is not None:
         _check_contents(path)
     return checkpoint
 

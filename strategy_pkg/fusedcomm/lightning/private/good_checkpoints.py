@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from fusedcomm.lightning.mixins import extend
 from fusedcomm.lightning.private.names import Base, model_checkpoints
+from fusedcomm.lightning.state.finite import finite_parameters
 from fusedcomm.training.finite import not_finite
 
 
@@ -16,8 +17,7 @@ class Guard:
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.said = trainer, set[str]()
-        self.excused: set[str] = set()
-        self.excused = set(self.spoilt())
+        self.finite = finite_parameters(trainer.lightning_module)
         self.keepers = [(keeper, type(keeper)) for keeper in model_checkpoints(trainer)]
         for keeper, _ in self.keepers:
             extend(keeper, _ModelCheckpoint)
@@ -53,7 +53,7 @@ class Guard:
 
     def spoilt(self) -> list[str]:
         named = self.trainer.lightning_module.named_parameters()
-        return not_finite((n, p) for n, p in named if p.requires_grad and n not in self.excused)
+        return not_finite({name: p for name, p in named if name in self.finite})
 
 
 class _ModelCheckpoint(Base):

@@ -18,7 +18,7 @@ from fusedcomm.lightning.ranks import copies
 from fusedcomm.lightning.ranks.hosted import Hosted, LogicalRank
 from fusedcomm.lightning.ranks.own_updates import OwnUpdates
 from fusedcomm.lightning.ranks.place import current
-from fusedcomm.lightning.ranks.placement import ceil_div
+from fusedcomm.lightning.ranks.placement import ceil_div, unhosted
 from fusedcomm.lightning.resume.attributes import Phase
 from fusedcomm.lightning.resume.plan import has_other_batch_size, wanted_ranks
 from fusedcomm.lightning.resume.run import Resuming, Run, has_synced_statistics, is_users
@@ -56,10 +56,7 @@ def set_up_training(loop: Any, set_up: Callable[[], None], at_saved_epoch: bool)
     elif obstacle and not _user_has_chosen(run):
         accumulates = wanted % devices == 0 and run.module.automatic_optimization
         _stretch(run, wanted // devices if accumulates else 1)
-        fate = (
-            f"{run.stretch} batches are accumulated" if accumulates else "the global batch changes"
-        )
-        run.notices.add([f"The devices cannot host {wanted} logical ranks, so {fate}: {obstacle}."])
+        run.notices.add([f"{unhosted(wanted, run.stretch if accumulates else None)}: {obstacle}."])
 
 
 def _user_has_chosen(run: Run) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch.optim import LBFGS
@@ -13,7 +14,7 @@ from fusedcomm.lightning.private.names import lightning
 from fusedcomm.lightning.ranks import trial
 from fusedcomm.lightning.ranks.cutting import rows_of
 from fusedcomm.lightning.ranks.place import as_process
-from fusedcomm.lightning.ranks.placement import Placement, describe
+from fusedcomm.lightning.ranks.placement import Placement, describe, spread, what_differs
 from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, has_dropout, has_own_statistics
 
 
@@ -49,13 +50,8 @@ class Placing:
             return replace(placement, mode="joined")
         if run.ordered:
             return placement
-        spare = placement.ranks < placement.devices and not (split is False and self.noisy)
-        abreast = self.trainer.accumulate_grad_batches if spare else 1
-        if split is None and placement.ranks * abreast < placement.devices:
-            split = self.may_cut(batch)
-        placement = replace(placement, abreast=abreast if may_postpone else 1)
-        cuts = split and placement.items % placement.devices
-        return replace(placement, mode="cut") if cuts else placement
+        abreast = 1 if split is False and self.noisy else self.trainer.accumulate_grad_batches
+        return spread(placement, abreast, split, partial(self.may_cut, batch), may_postpone)
 
     def meets(self) -> bool:
         return must_meet(self.run) or self.searches()
@@ -92,21 +88,13 @@ class Placing:
         self.said = True
 
     def inexact(self, placement: Placement) -> list[str]:
-        run, options, noise = self.run, self.run.options, " and ".join(self.noise())
-        moved = {"cut": "Batches are cut", "joined": "Batches are joined or cut"}.get(
-            placement.mode
-        )
-        moved = moved or ("Accumulated batches run side by side" if placement.abreast > 1 else None)
+        run, options = self.run, self.run.options
         halves = "16-true" in self.trainer.precision and not run.ordered
         rounds = options.compression or options.ddp_comm_hook or halves
         own = not ignored_by_ddp(run.module).isdisjoint(dict(run.module.named_parameters()))
         reasons = {
-            f"{moved}, so these differ: {noise}.": moved and noise,
-            "Under manual optimization a device's batches are joined, which changes a loss that "
-            "is not a mean over samples.": (
-                not run.module.automatic_optimization and placement.ranks > placement.devices
-            ),
             "Gradients are rounded to half precision, or compressed, for each device.": rounds,
             "A device's logical ranks share the parameters that should be each one's own.": own,
         }
-        return [reason for reason, holds in reasons.items() if holds]
+        moved = what_differs(placement, self.noise(), not run.module.automatic_optimization)
+        return moved + [reason for reason, holds in reasons.items() if holds]

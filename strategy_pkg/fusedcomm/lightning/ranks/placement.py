@@ -5,7 +5,8 @@ to spare. Each batch is one item. A piece is the stretch of an item's rows that 
 a device takes one turn for each of its pieces.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
@@ -88,6 +89,39 @@ class Placement:
                 share += [Piece(item, range((first - start) * least, stop))] * (first < last)
             shares.append(share)
         return shares
+
+
+def spread(
+    placement: Placement,
+    abreast: int,
+    split: bool | None,
+    may_cut: Callable[[], bool],
+    may_postpone: bool = True,
+) -> Placement:
+    """Gives spare devices up to `abreast` accumulated batches of a rank, and then pieces."""
+    abreast = abreast if placement.ranks < placement.devices else 1
+    if split is None and placement.ranks * abreast < placement.devices:
+        split = may_cut()
+    placement = replace(placement, abreast=abreast if may_postpone else 1)
+    cuts = split and placement.items % placement.devices
+    return replace(placement, mode="cut") if cuts else placement
+
+
+def what_differs(placement: Placement, noise: list[str], manual: bool) -> list[str]:
+    """From real ranks. `noise` is what needs a batch to run whole, in its own rank's turn."""
+    moved = {"cut": "Batches are cut", "joined": "Batches are joined or cut"}.get(placement.mode)
+    moved = moved or ("Accumulated batches run side by side" if placement.abreast > 1 else None)
+    reasons = {
+        f"{moved}, so these differ: {' and '.join(noise)}.": moved and noise,
+        "Under manual optimization a device's batches are joined, which changes a loss that "
+        "is not a mean over samples.": manual and placement.ranks > placement.devices,
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
+def unhosted(ranks: int, accumulated: int | None) -> str:
+    fate = f"{accumulated} batches are accumulated" if accumulated else "the global batch changes"
+    return f"The devices cannot host {ranks} logical ranks, so {fate}"
 
 
 def describe(placement: Placement, why_whole: str = "") -> str:

@@ -121,7 +121,7 @@ def _spoil_gradients(optimizer: Optimizer) -> None:
 
 def agree_on_overflow(comm: Communicator | Route, optimizer: Optimizer) -> None:
     """A blocking collective, before a GradScaler unscales. If any rank overflowed, all skip."""
-    mine = not all_finite(p.grad for p in trainable_parameters(optimizer) if p.grad is not None)
+    mine = not all_finite(p.grad for p in trainable_parameters(optimizer))
     anyone = torch.tensor(mine, device=HOST)
     comm.allreduce([anyone], "max", "the overflow check")
     if anyone and not mine:

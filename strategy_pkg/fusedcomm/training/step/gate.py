@@ -52,7 +52,7 @@ class Gate:
         assert self._events.origin is not None and self._statistics is not None
         parameters, scattered = trainable_parameters(optimizer), ScatteredStep.of(optimizer)
         shards = [scattered.norm()] if scattered else []
-        finite = all_finite([*shards, *(p.grad for p in parameters if p.grad is not None)])
+        finite = all_finite([*shards, *(p.grad for p in parameters)])
         device = optimizer.param_groups[0]["params"][0].device
         bad = (~finite).to(device, torch.float32, non_blocking=True)
         self._comm.allreduce([bad], "max", "whether the gradients are finite")
@@ -69,10 +69,8 @@ class Gate:
         if not bad:
             self._events.found.clear()  # the program has mended those itself
             return
-        named = (
-            (name, p.grad) for name, p in [*self._module.named_parameters()][::-1]
-        )  # as backward
-        names = not_finite((name, gradient) for name, gradient in named if gradient is not None)
+        as_in_backward = [*self._module.named_parameters()][::-1]
+        names = not_finite({name: parameter.grad for name, parameter in as_in_backward})
         optimizer.zero_grad(set_to_none=True)  # with which optimizers leave a parameter alone
         if scattered:
             scattered.discard()
