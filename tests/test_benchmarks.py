@@ -18,3 +18,8 @@ def test_every_contender_is_checked_timed_and_reported(tmp_path, monkeypatch):
     assert list(results["steps"][0]["seconds"]) == list(steps.CONTENDERS)
     assert (tmp_path / "results.md").read_text(encoding="utf-8") in table
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_cost_of_explaining_is_timed():
+    output = forked("-m", "benchmarks.explaining", "--seconds", 0, "--steps", 4)
+    assert "without it, and it adds" in output

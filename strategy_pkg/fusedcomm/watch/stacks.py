@@ -23,6 +23,7 @@ _NAME = "fusedcomm-stacks"
 _TGKILL = {"x86_64": 234, "aarch64": 131}  # older C libraries lack the function
 _PAUSE, _LOOKS = 0.01, 25
 FRESH_SECONDS = 1.0
+RENEW_SECONDS = 2.0  # how often a process that stands still writes its own
 
 _descriptor: int | None = None
 
@@ -68,7 +69,8 @@ def read(pid: int, signalled: int | None, thread: int | None = None) -> list[str
     with suppress(OSError), open(path, "r+b", buffering=0) as file:
         _lock(file)
         found = os.fstat(file.fileno())
-        if not found.st_size or time.time() - found.st_mtime > FRESH_SECONDS:
+        oldest = FRESH_SECONDS + RENEW_SECONDS * (signalled is None)
+        if not found.st_size or time.time() - found.st_mtime > oldest:
             if signalled is None:
                 return []
             file.truncate(0)

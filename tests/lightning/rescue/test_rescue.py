@@ -191,6 +191,10 @@ def test_a_file_on_another_ranks_disk_is_found(rescues):
 def test_weights_that_are_not_finite_replace_no_good_ones(rescues):
     rescues.crash(partial(Overflows, overflows=True), Death("none"), every=1)
     assert list(map(step_of, rescues.files())) == [4]
+    (last,) = rescues.folder.rglob("last.ckpt")
+    assert (checkpoint := torch.load(last))["global_step"] == 4
+    checkpoint["state_dict"]["a.weight"].fill_(torch.nan)  # as another strategy would have saved
+    torch.save(checkpoint | {"global_step": 8}, last)
     result = goes_on(rescues, Overflows)
     assert step_of(result.start) == 4 and "last.ckpt, since its weight 'a." in result.said
 

@@ -86,7 +86,7 @@ class Watch:
 
     def _beat(self, board: Board, entry: Entry, ended: threading.Event) -> None:
         entry = entry._replace(writer=threading.get_native_id(), since=time.monotonic())
-        latest, waited, looked = None, 0.0, entry.since
+        latest, waited, looked, dumped = None, 0.0, entry.since, 0.0
         notice: _Notice | None = None
         while True:
             before, latest = latest, _latest_call()
@@ -100,8 +100,10 @@ class Watch:
                     call=call[:LONGEST_TEXT], waits=not latest.end_ns, since=since
                 )
             board.write(entry._replace(written=looked))
-            if looked - entry.since > STILL_SECONDS - BEAT_SECONDS:
+            is_due = dumped < entry.since or looked - dumped > stacks.RENEW_SECONDS
+            if is_due and looked - entry.since > STILL_SECONDS - BEAT_SECONDS:
                 stacks.write_own()
+                dumped = looked
             if notice is not None and notice.is_over():
                 notice = None
             if notice is None and latest and entry.waits and waited >= NOTICE_SECONDS:
