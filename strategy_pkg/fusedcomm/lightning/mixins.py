@@ -34,11 +34,13 @@ def _subclass(base: Any, mixin: Any) -> Any:
         def mro(cls) -> Any:
             if mixin not in cls.__bases__:
                 return super().mro()
-            return [cls, *mixin.__mro__[:-1], *base.__mro__]
+            # An object that is extended twice has `Mixin` already.
+            return [cls, *(k for k in mixin.__mro__ if k not in base.__mro__), *base.__mro__]
 
     # The name stays, because profilers and checkpoints record it.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return MixinFirst(base.__name__, (base, mixin), {"extended_from": base, **names})
+    original = getattr(base, "extended_from", base)
+    return MixinFirst(base.__name__, (base, mixin), {"extended_from": original, **names})
 
 
 def _blank(kind: Any) -> Any:

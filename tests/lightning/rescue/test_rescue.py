@@ -192,7 +192,8 @@ def test_weights_that_are_not_finite_replace_no_good_ones(rescues):
     rescues.crash(partial(Overflows, overflows=True), Death("none"), every=1)
     assert list(map(step_of, rescues.files())) == [4]
     (last,) = rescues.folder.rglob("last.ckpt")
-    assert (checkpoint := torch.load(last))["global_step"] == 4
+    checkpoint = torch.load(last)
+    assert checkpoint["global_step"] == 4
     checkpoint["state_dict"]["a.weight"].fill_(torch.nan)  # as another strategy would have saved
     torch.save(checkpoint | {"global_step": 8}, last)
     result = goes_on(rescues, Overflows)
