@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -77,10 +78,11 @@ class Troubled(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(trouble, victim, size, folder, notice=60, **options):
+def fit(trouble, victim, size, folder, notice=60, saves=False, **options):
     watch.NOTICE_SECONDS = notice
     strategy = FusedCommStrategy(**{"timeout": 60, **options})
     settings = {"accelerator": "cpu", "max_steps": 2 * STEP, "default_root_dir": folder}
+    settings["callbacks"] = [pl.callbacks.OnExceptionCheckpoint(folder)] * saves
     pl.Trainer(strategy=strategy, devices=size, **settings).fit(Troubled(trouble, victim, folder))
 
 
@@ -100,18 +102,19 @@ class Job:
 
 
 @contextmanager
-def job(trouble, victim, hosts, folder, **arguments):
+def job(trouble, victim, hosts, folder, spawned=False, **arguments):
     """Each rank prints an error that nothing catches, runs its exit handlers, and ends."""
 
     def program(rank):
         atexit._clear()  # pytest's
+        multiprocessing.parent_process = lambda: spawned or None
         logging.root.handlers.clear()
         sys.excepthook = sys.__excepthook__
         sys.stderr = (folder / "output").open("a", buffering=1)
         try:
             fit(trouble, victim, len(hosts), folder, **arguments)
         except Exception as error:
-            (folder / f"error{rank}").write_text(str(error))
+            (folder / f"error{rank}").write_text(f"{error.__context__ or ''}{error}")
             sys.excepthook(*sys.exc_info())
         atexit._run_exitfuncs()
         os._exit(0)

@@ -30,7 +30,7 @@ class Sighting(NamedTuple):
     pid: int
     step: int | None
     state: State
-    call: str  # the one in which it waits, or else its last, if that is known
+    call: str  # the one in which it waits, or else what it did last, if that is known
     seconds: float  # for which it has been there
     stack: list[str]
     workers: list[tuple[int, list[str]]]  # their ids and stacks
@@ -44,14 +44,14 @@ def look(pids: Iterable[int], with_stacks: bool = False) -> list[Sighting]:
         return [found for found in pool.map(partial(_look, children_by_parent()), pids) if found]
 
 
-def end(pids: Iterable[int]) -> None:
-    """Kills those of the ranks that are still inside the Trainer, and their workers."""
+def end(pids: Iterable[int], how: signal.Signals) -> None:
+    """Signals those of the ranks that are still inside the Trainer, and kills their workers."""
     children = children_by_parent()
     for rank in look(pids):
         if rank.state != "outside the Trainer":
             for pid in rank.pid, *_workers(children, rank.pid):
                 with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+                    os.kill(pid, how if pid == rank.pid else signal.SIGKILL)
 
 
 def _look(children: dict[int, list[int]] | None, pid: int) -> Sighting | None:

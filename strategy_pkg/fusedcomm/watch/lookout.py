@@ -7,6 +7,7 @@ know the job's secret, tells them only of that job, and ends with the rank that 
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from fusedcomm.watch.host import Sighting
 _ANSWER_SECONDS = 5
 _LONGEST_QUESTION = 2**14
 
-Verb = Literal["look", "stacks", "end"]
+Verb = Literal["look", "stacks", "SIGKILL", "SIGSTOP"]
 
 
 class Address(NamedTuple):
@@ -49,8 +50,8 @@ def start(ip: str, job: str) -> tuple["subprocess.Popen[bytes]", Address]:
 def act(job: str, verb: Verb, pids: list[int]) -> list[Sighting]:
     """On this host."""
     pids = [rank.pid for rank in host.look(pids) if rank.job == job]
-    if verb == "end":
-        host.end(pids)
+    if verb.startswith("SIG"):
+        host.end(pids, signal.Signals[verb])
         return []
     return host.look(pids, with_stacks=verb == "stacks")
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 from torch.utils.data import DataLoader
 
-from fusedcomm.watch.processes import children_by_parent
+from fusedcomm.watch.processes import children_by_parent, is_stopped
 from tests.support.models import Net, make_trainer, samples
 from tests.support.troubles import STEP, has_ended, job, wait_for
 
@@ -67,9 +67,16 @@ def test_a_timeout_tells_the_stack_once_ends_all_and_keeps_the_trace(
         assert max(event.get("dur", 0) for event in events if event["pid"] == rank) > 2e6
 
 
-@pytest.mark.parametrize("hosts", ["aaa", "aab"])
-def test_an_exception_is_printed_once_on_each_host_and_reaches_all_as_text(tmp_path, hosts):
-    with job("raises", 1, hosts, tmp_path) as running:
+def test_under_spawn_the_stuck_rank_is_left_for_the_parent_but_its_worker_is_not(tmp_path):
+    with job("loader", 1, "aa", tmp_path, spawned=True, timeout=2) as running:
+        wait_for(lambda: has_ended(running.pids[0]))
+        wait_for(lambda: has_ended(int((tmp_path / "worker").read_text())), 5)
+        assert is_stopped(running.pids[1]) and "in __getitem__" in running.error(0)
+
+
+@pytest.mark.parametrize(("hosts", "saves"), [("aab", False), ("aaa", True)])
+def test_an_exception_is_printed_once_on_each_host_and_reaches_all_as_text(tmp_path, hosts, saves):
+    with job("raises", 1, hosts, tmp_path, saves=saves) as running:
         running.wait()
     cause = r"it raised ValueError: label 17 is \\x1b\[2J out of range \(.*troubles.py, line \d+\)"
     assert all(re.search(cause, running.error(rank)) for rank in (0, 2))

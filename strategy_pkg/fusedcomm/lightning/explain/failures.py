@@ -11,7 +11,6 @@ import traceback
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
 from typing import Any
 
 from fusedcomm.comm import CommError, Communicator, name_ranks
@@ -21,6 +20,7 @@ from fusedcomm.training.step.gate import NotFiniteError
 from fusedcomm.watch.words import plain, telling
 
 _LONGEST_TEXT = 1000  # a fault has room for about twice that
+_PRINTED_AS = "fusedcomm_printed_as"
 
 _at_exit: Callable[[], Any] | None = None
 
@@ -46,10 +46,19 @@ def explain(error: Exception, watch: Watch) -> bool:
     elif not isinstance(error, CommError):
         # It prints its own traceback, to which the others have nothing to add.
         watch.roster.is_first_to_say(_topic("aborted", [comm.rank]))
-        reason = f"it raised {describe(error)}"
-        _do_at_exit(partial(_leave, weakref.ref(comm), reason, calls[0]))
+        watch.raised = describe(error)
+        _do_at_exit(partial(_leave, weakref.ref(comm), f"it raised {watch.raised}", calls[0]))
+        _print_as(error, None)
         return False
-    elif (fault := error.fault).kind == "mismatch" or not fault.ranks or comm.rank in fault.ranks:
+    elif (fault := error.fault).kind == "mismatch":
+        # One that has raised may have gone on to save, in an `on_exception` hook.
+        ranks = (r for r in watch.roster.survey() if r.state == "outside the Trainer" and r.call)
+        if (raiser := next(ranks, None)) is None:
+            return False
+        error.args = (f"Rank {raiser.rank} stopped: {raiser.call}. After that, {error}",)
+        name, cause = "fusedcomm.CommError", name_ranks([raiser.rank])
+        topic = _topic("aborted", [raiser.rank])
+    elif not fault.ranks or comm.rank in fault.ranks:
         return False
     else:
         name, cause = "fusedcomm.CommError", name_ranks(fault.ranks)
@@ -69,8 +78,12 @@ def _explain_timeout(error: CommError, watch: Watch, rank: int) -> None:
     # The call may be one that this rank should not have made.
     caller = [f"  rank {rank} made its call from {frame}" for frame in own[-1:]]
     error.args = ("\n".join([str(error), *watch.describe(error.fault.ranks), *caller]),)
-    if multiprocessing.parent_process() is None:  # which ends them, and would blame our kill
-        _do_at_exit(partial(watch.roster.act, "end", error.fault.ranks))
+    roster, stuck = watch.roster, set(error.fault.ranks)
+    if multiprocessing.parent_process() is None:
+        _do_at_exit(partial(roster.act, "SIGKILL", stuck))
+    else:  # nothing can catch the error, and the parent reports the child that ends first
+        roster.act("SIGSTOP", stuck & roster.neighbours)
+        roster.act("SIGKILL", stuck - roster.neighbours)
 
 
 def _topic(kind: str, ranks: list[int]) -> str:
@@ -91,17 +104,23 @@ def _do_at_exit(action: Callable[[], Any] | None) -> None:
     _at_exit = action and atexit.register(action)
 
 
-def _print_as(error: BaseException, text: str) -> None:
-    """If nothing catches it."""
-    vars(error)["printed_as"] = text
+def _print_as(error: BaseException, text: str | None) -> None:
+    """If nothing catches it. None stands for its traceback."""
+    vars(error)[_PRINTED_AS] = text
     if getattr(sys.excepthook, "func", None) is not _print:
         sys.excepthook = partial(_print, sys.excepthook)
 
 
-def _print(
-    usual: Callable[..., Any], kind: type, error: BaseException, frames: TracebackType | None
-) -> None:
-    if hasattr(error, "printed_as"):
-        sys.stderr.write(f"{error.printed_as}\n")
+def _print(usual: Callable[..., Any], kind: type, error: BaseException, frames: Any) -> None:
+    # An `on_exception` hook that communicates fails in turn, which must not bury the cause.
+    first = error.__context__ if isinstance(error, CommError) else None
+    if first is None or _PRINTED_AS in vars(error) or _PRINTED_AS not in vars(first):
+        first = error
     else:
+        sys.stderr.write("fusedcomm: a collective failed while an error was being handled.\n")
+    if text := vars(first).get(_PRINTED_AS):
+        sys.stderr.write(f"{text}\n")
+    elif first is error:
         usual(kind, error, frames)
+    else:
+        usual(type(first), first, first.__traceback__)

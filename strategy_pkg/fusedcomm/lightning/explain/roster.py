@@ -35,6 +35,7 @@ class Roster:
         self._hosts: dict[str, dict[int, int]] = {}  # each one's ranks, with their processes
         for rank, (host, pid, _) in enumerate(everyone):
             self._hosts.setdefault(host, {})[rank] = pid
+        self.neighbours = set(self._hosts[self._here])
         first = next(iter(self._hosts[self._here].values()))
         ip = len(self._hosts) > 1 and (routed_address(exchange, default_store()) or "127.0.0.1")
         self._floor: BinaryIO | None = None
@@ -66,7 +67,7 @@ class Roster:
             address = self._lookouts[host]
             return lookout.ask(address, verb, pids) if pids and address else []
 
-        if verb == "end":  # as Python exits, when it starts no more threads
+        if verb == "SIGKILL":  # as Python exits, when it starts no more threads
             return [rank for host in self._hosts for rank in on(host)]
         with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
             return [rank for found in pool.map(on, self._hosts) for rank in found]

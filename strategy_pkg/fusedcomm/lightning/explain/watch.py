@@ -44,6 +44,7 @@ class Watch:
             self._board = Board(self._idle._replace(since=time.monotonic()))
         self.step = self._board.step if self._board else memoryview(bytearray(8)).cast("q")
         self._running = False
+        self.raised = ""  # by the latest call of the Trainer's
         stacks.offer()
 
     @contextmanager
@@ -53,7 +54,7 @@ class Watch:
             with nullcontext() if self._running else trace.following():
                 yield
             return
-        ended = threading.Event()
+        ended, self.raised = threading.Event(), ""
         entry = self._idle._replace(thread=threading.get_ident())
         beater = threading.Thread(
             target=self._beat, args=[self._board, entry, ended], name="fusedcomm-watch", daemon=True
@@ -112,7 +113,8 @@ class Watch:
                 break
         if notice is not None:
             notice.is_over()
-        board.write(self._idle._replace(since=time.monotonic()))
+        last = self.raised and f"it raised {self.raised}"[:LONGEST_TEXT]
+        board.write(self._idle._replace(call=last, since=time.monotonic()))
 
 
 def _latest_call() -> trace.Visit | None:
