@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from fusedcomm import FusedCommStrategy
 from tests.support.models import Net, assert_replicas_match, assert_same, samples, weights
+from tests.support.ranks import Pool
 from tests.support.transports import on_hosts
 
 # Two ranks take four samples in each step, and rank 1 the odd ones.
@@ -171,3 +172,14 @@ def test_adasum_in_turns_refuses_to_skip(pools, tmp_path):
     options = {"op": "adasum", "logical_ranks": 2, "nonfinite": "skip"}
     pools(1).start(fit, tmp_path, Net, options)
     assert "needs one verdict on a step" in pools(1).outcomes(limit=30)[0].message
+
+
+def test_a_deterministic_run_skips_the_same_steps_on_one_device_as_on_two(tmp_path):
+    arguments = Net, {"logical_ranks": 2, "nonfinite": "skip"}, BAD, (), {"deterministic": True}
+    with Pool(1) as one, Pool(2) as two:  # the setting stays with a process
+        (got, said, _, _), want = (
+            one.run(fit, tmp_path, *arguments)[0],
+            two.run(fit, tmp_path, *arguments)[0][0],
+        )
+    assert_replicas_match([got], want, 0)
+    assert [each[: len(BAD[9])] for each in said] == list(BAD.values())
