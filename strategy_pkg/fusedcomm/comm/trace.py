@@ -35,13 +35,15 @@ class Span(NamedTuple):
 
 
 class Visit:
-    """A thread's stay in a call, as another thread sees it."""
+    """A thread's stay in a call, as another thread sees it. An `__init__` would cost too much."""
 
     __slots__ = "end_ns", "failed", "kind", "label", "start_ns"
 
-    def __init__(self, kind: str, label: str, start_ns: int) -> None:
-        self.kind, self.label, self.start_ns = kind, label, start_ns
-        self.end_ns, self.failed = 0, False
+    kind: str
+    label: str
+    start_ns: int
+    end_ns: int  # 0 until then
+    failed: bool
 
 
 @dataclass(slots=True)
@@ -94,39 +96,59 @@ def name_tensors(label: str, names: Sequence[str]) -> None:
 
 
 def start(transport: Transport, call: Call, blocking: bool) -> Handle:
-    parts = (call.inputs or call.outputs) if _watchers else ()
-    nbytes = sum(t.numel() * t.itemsize for part in parts for t in part) if parts else 0
-    subject = transport.job_ranks[transport.rank], call.kind, call.label, nbytes
-    handle = _timed(subject, False, transport.start, call, blocking)
-    return handle if blocking else _Watched(handle, subject)
+    """Every call of a fit comes through here, so spans are made only if someone wants them."""
+    subject = None
+    if _watchers or is_profiling():
+        nbytes = sum(t.numel() * t.itemsize for part in call.inputs or call.outputs for t in part)
+        subject = transport.job_ranks[transport.rank], call.kind, call.label, nbytes
+        handle = _visit(
+            call.kind, call.label, _timed, subject, False, transport.start, call, blocking
+        )
+    elif blocking:
+        return _visit(call.kind, call.label, transport.start, call, True)
+    else:
+        handle = transport.start(call, False)
+    return handle if blocking else _Watched(handle, call.kind, call.label, subject)
 
 
 class _Watched(Joined):
-    def __init__(self, handle: Handle, subject: _Subject) -> None:
-        self.parts, self._subject = [handle], subject
+    def __init__(self, handle: Handle, kind: str, label: str, subject: _Subject | None) -> None:
+        self.parts, self._kind, self._label, self._subject = [handle], kind, label, subject
 
     def wait(self, timeout: float | None = None) -> bool:
-        return _timed(self._subject, True, self.parts[0].wait, timeout)
+        wait = self.parts[0].wait
+        if self._subject is None:
+            return _visit(self._kind, self._label, wait, timeout)
+        return _visit(self._kind, self._label, _timed, self._subject, True, wait, timeout)
 
 
-def _timed(subject: _Subject, waits: bool, work: Callable[..., T], *arguments: object) -> T:
-    """Every call of a fit comes through here, so it makes a Span only for a watcher."""
-    rank, kind, label, nbytes = subject
-    visit = visits[thread := get_ident()] = Visit(kind, label, monotonic_ns())
+def _visit(kind: str, label: str, work: Callable[..., T], *arguments: object) -> T:
+    visit, began = Visit(), monotonic_ns()
+    visit.kind, visit.label, visit.start_ns = kind, label, began
+    visit.end_ns, visit.failed = 0, False
+    visits[thread := get_ident()] = visit
     try:
-        if not is_profiling():
-            return work(*arguments)
-        with profiler.record_function(f"fusedcomm::{'wait_' * waits}{_NAMES.get(kind, kind)}"):
-            return work(*arguments)
+        return work(*arguments)
     except BaseException:
         visit.failed = True
         raise
     finally:
-        visit.end_ns = end = monotonic_ns()
+        visit.end_ns = ended = monotonic_ns()
         # On a GPU, backward runs on a thread of autograd's while the step's own one waits.
         if thread == held.thread or is_in_backward():
-            held.ns += end - visit.start_ns
-        for watcher, watched in list(_watchers.items()) if _watchers else ():
+            held.ns += ended - began
+
+
+def _timed(subject: _Subject, waits: bool, work: Callable[..., T], *arguments: object) -> T:
+    rank, kind, label, nbytes = subject
+    call, began = _NAMES.get(kind, kind), monotonic_ns()
+    try:
+        if not is_profiling():
+            return work(*arguments)
+        with profiler.record_function(f"fusedcomm::{'wait_' * waits}{call}"):
+            return work(*arguments)
+    finally:
+        span = Span(call, label, nbytes, waits, get_ident(), began, monotonic_ns())
+        for watcher, watched in list(_watchers.items()):
             if watched == rank:
-                call = _NAMES.get(kind, kind)
-                watcher(Span(call, label, nbytes, waits, thread, visit.start_ns, end))
+                watcher(span)
