@@ -66,8 +66,11 @@ stress-%: $(VENV)/fusedcomm-tools
 
 # mpi4py is not among the dev packages, since Lightning starts MPI in every Trainer if it finds it.
 bench: install
-	@$(PIP) mpi4py $(QUIETLY)
-	$(BIN)/python -m benchmarks $(ARGS)
+	@$(PIP) mpi4py ninja $(QUIETLY)
+	@test -d build/impi || $(PIP) --no-deps --prefix build/impi 'impi-rt; platform_machine == "x86_64"' $(QUIETLY)
+	@test -d build/deepspeed || $(PIP) --no-deps --target build/deepspeed deepspeed $(QUIETLY)
+	$$(test -d build/impi && echo env I_MPI_ROOT=$(CURDIR)/build/impi) PYTHONPATH=$(CURDIR)/build/deepspeed \
+		$(BIN)/python -m benchmarks $(ARGS)
 
 # By way of the sdist, so that the wheel holds nothing that the sdist lacks.
 wheel: $(VENV)/fusedcomm-tools

@@ -6,13 +6,14 @@ import json
 from pathlib import Path
 
 from benchmarks import collectives, report, steps
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SETTINGS, WORKLOADS, read_case
 
 
 def main() -> None:
     models = [
         name for name in WORKLOADS if name != "gpt2" or importlib.util.find_spec("transformers")
     ]
+    models += [f"{name}+{setting}" for setting in SETTINGS for name in ("mlp", "transformer")]
     dtypes = ["float32", "bfloat16"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
@@ -22,13 +23,15 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=collectives.SIZES, help="in bytes")
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument(
-        "--models", nargs="*", choices=models, default=models, help="on the first --ranks"
+        "--models", nargs="*", default=models, help="such as mlp+bf16, on the first --ranks"
     )
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
     args = parser.parse_args()
     if args.turns < 2 or min(args.sizes) < 4:
         parser.error("--turns must be at least 2, and --sizes at least 4")
+    for model in args.models:
+        read_case(model)
 
     choices = {"names": args.collectives, "sizes": args.sizes, "dtypes": args.dtypes}
     timed = [

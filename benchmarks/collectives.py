@@ -28,26 +28,46 @@ Row = dict[str, Any]
 
 
 def run(ranks: int, **choices: Any) -> list[Row]:
-    """Under Open MPI's launcher if it is installed, so that it can take turns in the same ranks."""
-    mpirun = shutil.which("mpirun", path=str(Path(sys.executable).parent))
-    with tempfile.TemporaryDirectory() as folder:
-        if mpirun is None or not importlib.util.find_spec("mpi4py"):
-            rows: list[Row] = on_ranks(ranks, partial(measure, Path(folder), **choices))
-            return rows
-        launch = [mpirun, "-n", str(ranks), "--oversubscribe", "--bind-to", "none"]
-        launch += ["--allow-run-as-root"] * (os.geteuid() == 0)
-        launch += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
-        subprocess.run(
-            [*launch, sys.executable, "-m", __name__, folder, json.dumps(choices)], check=True
-        )
-        return list(json.loads((Path(folder) / "rows.json").read_text()))
+    """Under each installed MPI's launcher, so that it can take turns with us in the same ranks."""
+    launchers = _launchers(ranks) if importlib.util.find_spec("mpi4py") else {}
+    runs: list[list[Row]] = []
+    for name in [*dict.fromkeys(["Open MPI", *launchers])]:
+        with tempfile.TemporaryDirectory() as folder:
+            if name not in launchers:
+                runs.append(on_ranks(ranks, partial(measure, Path(folder), None, **choices)))
+                continue
+            program = sys.executable, "-m", __name__, folder, name, json.dumps(choices)
+            subprocess.run([*launchers[name], "-n", str(ranks), *program], check=True)
+            runs.append(json.loads((Path(folder) / "rows.json").read_text()))
+    for row, *others in zip(*runs, strict=True):
+        for other in others:
+            row["seconds"] = other["seconds"] | row["seconds"]
+    return runs[0]
+
+
+def _launchers(ranks: int) -> dict[str, list[str]]:
+    """Both MPIs have files of the same names, so Intel's is in a folder of its own."""
+    found = {}
+    if mpirun := shutil.which("mpirun", path=str(Path(sys.executable).parent)):
+        found["Open MPI"] = [mpirun, "--oversubscribe", "--bind-to", "none"]
+        found["Open MPI"] += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        found["Open MPI"] += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+    if (root := os.environ.get("I_MPI_ROOT")) and ranks <= len(os.sched_getaffinity(0)):
+        settings = [f"MPI4PY_LIBMPI={root}/lib/libmpi.so.12", "I_MPI_FABRICS=shm", "I_MPI_PIN=0"]
+        found["Intel MPI"] = ["env", *settings, f"{root}/bin/mpiexec.hydra", "-hosts", "localhost"]
+    return found
 
 
 def measure(
-    folder: Path, names: list[str], sizes: list[int], dtypes: list[str], turns: int
+    folder: Path,
+    launcher: str | None,
+    names: list[str],
+    sizes: list[int],
+    dtypes: list[str],
+    turns: int,
 ) -> list[Row]:
     warnings.simplefilter("ignore", FutureWarning)  # the spellings that every torch release has
-    contenders, rows = peers.available(folder), []
+    contenders, rows = peers.available(folder, launcher), []
     for dtype, name in itertools.product(dtypes, names):
         for size in [0] if name == "fused" else sizes:
             if name == "fused":
@@ -80,7 +100,7 @@ def _checked_calls(
     for who, call in calls.items():
         out.fill_(rank + 1), given.fill_(rank + 1)
         call()
-        if who != "memcpy" and not out.view(want.numel(), -1).eq(want).all():
+        if not who.startswith(peers.FLOORS) and not out.view(want.numel(), -1).eq(want).all():
             raise RuntimeError(f"{who} gave a wrong {name} of {size} bytes on rank {rank}")
     if name == "allreduce":
         out.zero_()  # which repeated sums cannot overflow
@@ -104,9 +124,11 @@ def _fused(dtype: torch.dtype) -> tuple[int, dict[str, peers.Call]]:
 
 
 if __name__ == "__main__":
+    from mpi4py import MPI
+
     shared = Path(sys.argv[1])
-    join(int(os.environ["OMPI_COMM_WORLD_RANK"]), int(os.environ["OMPI_COMM_WORLD_SIZE"]), shared)
-    measured = measure(shared, **json.loads(sys.argv[2]))
+    join(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, shared)
+    measured = measure(shared, sys.argv[2], **json.loads(sys.argv[3]))
     if dist.get_rank() == 0:
         (shared / "rows.json").write_text(json.dumps(measured))
     dist.destroy_process_group()

@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from benchmarks.turns import quartiles
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import batches_for, read_case
 from fusedcomm import FusedCommStrategy
 
 # The backend, the strategy, and whether the user asks for a fused AdamW.
@@ -35,14 +35,16 @@ CONTENDERS: dict[str, tuple[str, Callable[[], Any], bool]] = {
     "ddp": ("gloo", DDPStrategy, False),
 }
 _WARM_STEPS = 3  # both kinds of reducer rearrange their buckets after the first
-_TIMED_STEPS = {"mlp": 4, "transformer": 4, "tiny": 60}
+_TIMED_STEPS = 4
+_TIMED_TINY_STEPS = 60
 
 
 class Timed(LightningModule):
     def __init__(self, workload: str, fused: bool) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.network, self.batch, self.loss_of = WORKLOADS[workload]()
+        make, self.settings = read_case(workload)
+        self.network, self.batch, self.loss_of = make()
         self._fused = fused
         self.starts: list[float] = []
 
@@ -50,7 +52,8 @@ class Timed(LightningModule):
         return self.loss_of(self.network(batch))
 
     def on_train_batch_start(self, batch: Tensor, index: int) -> None:
-        self.starts.append(time.perf_counter())
+        if index % self.settings.get("accumulate_grad_batches", 1) == 0:
+            self.starts.append(time.perf_counter())
 
     def configure_optimizers(self) -> Any:
         return torch.optim.AdamW(self.parameters(), 1e-4, fused=self._fused or None)
@@ -88,7 +91,7 @@ def _turn(workload: str, who: str) -> tuple[float, float]:
     _, strategy, fused = CONTENDERS[who]
     model = Timed(workload, fused)
     before = next(model.parameters()).detach().clone()
-    steps = _WARM_STEPS + _TIMED_STEPS[workload] + 1
+    steps = _WARM_STEPS + (_TIMED_TINY_STEPS if workload.startswith("tiny") else _TIMED_STEPS)
     Trainer(
         accelerator="cpu",
         strategy=strategy(),
@@ -96,7 +99,8 @@ def _turn(workload: str, who: str) -> tuple[float, float]:
         devices=dist.get_world_size() // 2,
         max_epochs=1,
         barebones=True,
-    ).fit(model, model.batch.expand(steps, *model.batch.shape))
+        **model.settings,
+    ).fit(model, batches_for(steps, model.batch, model.settings))
     seconds = torch.tensor(statistics.mean(b - a for a, b in pairwise(model.starts[_WARM_STEPS:])))
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     dist.barrier()

@@ -1,4 +1,4 @@
-"""python -m benchmarks.hosts [--rate 1gbit] [--sizes ...] [--models ...] [--turns 5]
+"""python -m benchmarks.hosts [--rate 1gbit] [--delay 0] [--sizes ...] [--models ...] [--turns 5]
 
 Two hosts of two ranks: `dist.all_reduce` against flat gloo, with the bytes on the link, and whole
 Lightning steps against DDP.
@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from benchmarks.namespaces import NotPermitted, link_bytes, torchrun
 from benchmarks.turns import take_turns
+from benchmarks.workloads import read_case
 
 SIZES = [4, 2**12, 2**16, 2**20, 2**24, 2**26]
 MODELS = ["mlp", "transformer", "tiny"]
@@ -76,20 +77,22 @@ def measure(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", default="1gbit", help="of the link each way, or 'none'")
+    parser.add_argument("--delay", type=float, default=0, help="of the link each way, in ms")
     parser.add_argument("--sizes", type=int, nargs="*", default=SIZES, help="in bytes")
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="*", default=MODELS, help="such as mlp+bf16")
     parser.add_argument("--turns", type=int, default=5)
     args = parser.parse_args()
     if args.turns < 2:
         parser.error("--turns must be at least 2")
+    for model in args.models:
+        read_case(model)
     if dist.is_torchelastic_launched():
         measure(args)
         return
     try:
         command = ["-m", "benchmarks.hosts", *sys.argv[1:]]
-        torchrun(
-            [2, 2], command, 120 + 120 * args.turns, None if args.rate == "none" else args.rate
-        )
+        limit = 120 + 60 * args.turns * (1 + len(args.models))
+        torchrun([2, 2], command, limit, None if args.rate == "none" else args.rate, args.delay)
     except NotPermitted as error:
         sys.exit(str(error))
 

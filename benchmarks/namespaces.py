@@ -27,16 +27,20 @@ def link_bytes() -> int:
 
 
 def torchrun(
-    ranks: Sequence[int], arguments: Sequence[str], limit: float, rate: str | None = None
+    ranks: Sequence[int],
+    arguments: Sequence[str],
+    limit: float,
+    rate: str | None = None,
+    delay_ms: float = 0,
 ) -> None:
     """Runs a job with these numbers of ranks on the two hosts. Raises if it fails.
 
-    `rate` limits the link each way, in tc's units, such as "1gbit".
+    `rate` limits the link each way, in tc's units, such as "1gbit". The delay is each way too.
     """
     environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
     with ExitStack() as running:
         launchers = []
-        for number, host in enumerate(make_hosts(running, rate)):
+        for number, host in enumerate(make_hosts(running, rate, delay_ms)):
             command = [*python_on(host), "-m", "torch.distributed.run"]
             command += ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={ranks[number]}"]
             command += [f"--master-addr={ADDRESSES[0]}", *arguments]
@@ -57,14 +61,17 @@ def python_on(host: int) -> list[str]:
     return [*_enter(host), *inside, sys.executable]
 
 
-def make_hosts(running: ExitStack, rate: str | None = None) -> list[int]:
+def make_hosts(running: ExitStack, rate: str | None = None, delay_ms: float = 0) -> list[int]:
+    def start(needs: str, *command: str) -> int:
+        """The program prints a line when it is ready, and ends when its input closes."""
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        running.enter_context(process)
+        if not (process.stdout and process.stdout.readline()):
+            raise NotPermitted(f"This machine does not permit {needs}.")
+        return process.pid
+
     def boot(*command: str) -> int:
-        pipes = subprocess.PIPE
-        host = subprocess.Popen([*command, *_PRIVATE, "sh", "-c", _BOOT], stdin=pipes, stdout=pipes)
-        running.enter_context(host)
-        if not (host.stdout and host.stdout.readline()):
-            raise NotPermitted("This machine does not permit network and mount namespaces.")
-        return host.pid
+        return start("network and mount namespaces", *command, *_PRIVATE, "sh", "-c", _BOOT)
 
     def run(host: int, command: str) -> None:
         subprocess.run([*_enter(host), *command.split()], check=True)
@@ -72,12 +79,17 @@ def make_hosts(running: ExitStack, rate: str | None = None) -> list[int]:
     try:
         first = boot("unshare", "--map-root-user")
         second = boot(*_enter(first), "unshare")
-        run(first, f"ip link add {LINK} type veth peer name {LINK} netns {second}")
+        if delay_ms:
+            line = sys.executable, str(Path(__file__).with_name("delay_line.py")), str(delay_ms)
+            start("tun devices", *_enter(first), *line, LINK, "far")
+            run(first, f"ip link set far netns {second} name {LINK}")
+        else:
+            run(first, f"ip link add {LINK} type veth peer name {LINK} netns {second}")
     except (OSError, subprocess.CalledProcessError) as error:
         raise NotPermitted(f"Hosts cannot be made from namespaces here: {error}") from None
     for host, address in zip((first, second), ADDRESSES, strict=True):
         run(host, f"ip address add {address}/24 dev {LINK}")
-        run(host, f"ip link set {LINK} up")
+        run(host, f"ip link set {LINK} up" + " mtu 65000" * bool(delay_ms))
         if rate:
             run(host, f"tc qdisc add dev {LINK} root tbf rate {rate} burst 256kb latency 50ms")
     return [first, second]

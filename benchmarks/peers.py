@@ -21,6 +21,8 @@ Call = Callable[[], object]
 # From a collective's name, output and input. In-place collectives use only the output.
 Peer = Callable[[str, Tensor, Tensor], Call | None]
 
+FLOORS = "memcpy", "torch's wrapper"  # which compute no result
+
 
 def torch_group(group: Any, name: str, out: Tensor, given: Tensor) -> Call | None:
     calls: dict[str, Call] = {
@@ -45,7 +47,18 @@ def ours_directly(name: str, out: Tensor, given: Tensor) -> Call | None:
     return partial(group.allreduce_now, out) if name == "allreduce" else None
 
 
-def open_mpi(name: str, out: Tensor, given: Tensor) -> Call | None:
+class _Idle(dist.ProcessGroup):
+    """Calls on it cost only what torch's wrapper does."""
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
+def wrapper(name: str, out: Tensor, given: Tensor) -> Call | None:
+    return torch_group(_Idle(0, 1), name, out, given) if name == "allreduce" else None  # type: ignore[call-arg]
+
+
+def mpi(name: str, out: Tensor, given: Tensor) -> Call | None:
     from mpi4py import MPI
 
     world: Any = MPI.COMM_WORLD
@@ -106,15 +119,42 @@ def bare_loop(folder: Path) -> Peer:
     return peer
 
 
-def available(folder: Path) -> dict[str, Peer]:
-    """A collective."""
+def deepspeed(package: Path) -> Peer:
+    """Its allreduce in shared memory, built with its own flags. None of its Python is needed."""
+    from torch.utils import cpp_extension
+
+    sources = [str(package / "ops/csrc/cpu/comm" / f) for f in ("shm_interface.cpp", "shm.cpp")]
+    built = cpp_extension.load("deepspeed_shm_comm", sources, ["-O2", "-fopenmp"])
+    job = str(fusedcomm.broadcast_object(os.getpid()))
+    os.environ.update(LOCAL_SIZE=str(dist.get_world_size()), MASTER_PORT=job)
+    built.initialize(dist.get_world_size(), dist.get_rank())
+    dist.barrier()
+    for path in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{job}_{dist.get_rank()}"):
+        path.unlink()
+    reduce = torch.ops.deepspeed.inference_all_reduce_.default
+
+    def peer(name: str, out: Tensor, given: Tensor) -> Call | None:
+        usable = name == "allreduce" and out.dtype == torch.float32  # halves need AVX-512
+        return partial(reduce, out) if usable else None
+
+    return peer
+
+
+def available(folder: Path, launcher: str | None) -> dict[str, Peer]:
+    """A collective. `launcher` names the MPI that has started the ranks."""
     fusedcomm.init()
     peers: dict[str, Peer] = {"fusedcomm": ours, "fusedcomm, allreduce_now": ours_directly}
+    peers["torch's wrapper"] = wrapper
+    if launcher == "Intel MPI":
+        return {f"{who}, beside Intel MPI": peer for who, peer in peers.items()} | {launcher: mpi}
     peers["gloo"] = partial(torch_group, dist.new_group(backend="gloo"))
-    if "OMPI_COMM_WORLD_RANK" in os.environ:
-        peers["Open MPI"] = open_mpi
+    if launcher is not None:
+        peers[launcher] = mpi
         if importlib.util.find_spec("horovod"):
             peers["Horovod"] = horovod
+    found = importlib.util.find_spec("deepspeed")
+    if found and found.origin and dist.get_world_size() <= len(os.sched_getaffinity(0)):  # it spins
+        peers["DeepSpeed"] = deepspeed(Path(found.origin).parent)
     if dist.get_world_size() == 2:
         peers["bare loop"] = bare_loop(folder)
     return peers | {"memcpy": memcpy}

@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from benchmarks.turns import quartiles
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import batches_for, read_case
 from fusedcomm import FusedCommStrategy
 
 ALONE, TUNED = "no communication", "tuned ddp"
@@ -57,7 +57,8 @@ class Timed(LightningModule):
         """The ranks meet the referee at `gate` before and after each turn."""
         super().__init__()
         torch.manual_seed(0)
-        self.network, self.batch, self.loss_of = WORKLOADS[workload]()
+        make, self.settings = read_case(workload)
+        self.network, self.batch, self.loss_of = make()
         self._fused, self._zero, self._gate = fused, zero, gate
         self._starts: list[float] = []
         self.turns: list[float] = []
@@ -66,6 +67,9 @@ class Timed(LightningModule):
         return self.loss_of(self.network(batch))
 
     def on_train_batch_start(self, batch: Tensor, index: int) -> None:
+        index, rest = divmod(index, self.settings.get("accumulate_grad_batches", 1))
+        if rest:
+            return
         self._starts.append(time.perf_counter())
         if index and index % TURN_STEPS == 0:
             self.turns.append(statistics.median(b - a for a, b in pairwise(self._starts)))
@@ -84,7 +88,7 @@ class Timed(LightningModule):
 
 def run(workload: str, ranks: int, turns: int) -> dict[str, Any]:
     groups = [[*CONTENDERS]] * LAUNCHES
-    if workload == "gpt2":  # its steps are long, and each contender takes over 4 GB
+    if workload.startswith("gpt2"):  # its steps are long, and each contender takes over 4 GB
         main = ["fusedcomm", "fusedcomm, shard_gradients", TUNED, ALONE]
         groups = [main, [who for who in CONTENDERS if who not in main]]
     results: dict[str, list[Result]] = {who: [] for who in CONTENDERS}
@@ -165,7 +169,8 @@ def _rank(
         devices=ranks if kind else 1,
         max_epochs=1,
         barebones=True,
-    ).fit(model, model.batch.expand((turns + 1) * TURN_STEPS + 1, *model.batch.shape))
+        **model.settings,
+    ).fit(model, batches_for((turns + 1) * TURN_STEPS, model.batch, model.settings))
     result = model.turns[1:], model.peak, float((sample_of(model) - before).norm())
     torch.save(result, folder / f"{who} {rank}")
 

@@ -78,3 +78,21 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "parameters x10": partial(mlp, *[810] * 11),
     "tensors x10": partial(mlp, *[81] * 101),
 }
+# A case is a workload's name, with any of these after it: "mlp+bf16".
+SETTINGS: dict[str, dict[str, Any]] = {
+    "bf16": {"precision": "bf16-mixed"},
+    "accumulated": {"accumulate_grad_batches": 4},
+}
+
+
+def read_case(case: str) -> tuple[Callable[[], Workload], dict[str, Any]]:
+    """The workload, and its arguments for the Trainer."""
+    name, *settings = case.split("+")
+    if name not in WORKLOADS or not SETTINGS.keys() >= set(settings):
+        raise ValueError(f"{case!r} is not one of {[*WORKLOADS]}, and +any of {[*SETTINGS]}")
+    return WORKLOADS[name], {k: v for each in settings for k, v in SETTINGS[each].items()}
+
+
+def batches_for(steps: int, batch: Tensor, settings: dict[str, Any]) -> Tensor:
+    """With one more, whose start ends the last step."""
+    return batch.expand(steps * settings.get("accumulate_grad_batches", 1) + 1, *batch.shape)

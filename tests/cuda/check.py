@@ -55,7 +55,9 @@ BUILD = Step(
 # The most telling come first. With the build, each part ends within 8 minutes.
 PARTS = {
     "links": [_tests(300, "cuda/test_links.py", "cuda/test_memory.py", needs=["kernels"])],
-    "training": [_tests(300, "cuda/test_training.py", "cuda/test_options.py")],
+    "training": [
+        _tests(300, "cuda/test_training.py", "cuda/test_options.py", "cuda/test_not_finite.py")
+    ],
     "speed": [
         _benchmark(150, "two-ranks", "nccl"),
         _benchmark(90, "one-rank"),

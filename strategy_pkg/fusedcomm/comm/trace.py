@@ -6,6 +6,7 @@ Outside `following`, with no watcher and no torch profiler running, a call pays 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from threading import get_ident
 from time import monotonic_ns
 from typing import NamedTuple, TypeVar
@@ -116,10 +117,10 @@ class _Watched(Joined):
         self.parts, self._kind, self._label, self._subject = [handle], kind, label, subject
 
     def wait(self, timeout: float | None = None) -> bool:
-        wait = self.parts[0].wait
-        if self._subject is None:
-            return _visit(self._kind, self._label, wait, timeout)
-        return _visit(self._kind, self._label, _timed, self._subject, True, wait, timeout)
+        wait: Callable[..., bool] = self.parts[0].wait
+        if self._subject is not None:
+            wait = partial(_timed, self._subject, True, wait)
+        return _visit(self._kind, self._label, wait, timeout)
 
 
 def _visit(kind: str, label: str, work: Callable[..., T], *arguments: object) -> T:
