@@ -143,7 +143,10 @@ def test_ranks_ask_one_another_for_each_batch_only_if_their_data_may_end_apart(
     assert across(count_trips, tmp_path, model, sampler) == [want] * 3
 
 
-def test_buckets_for_a_network_start_small_and_double():
-    parameters = [torch.empty(2**18, device="meta") for _ in range(20)]
-    plan = plan_buckets(parameters, range(20), threshold_mb=6, first_mb=1)
-    assert [len(bucket) for bucket in plan] == [1, 1, 2, 4, 6, 6]
+@pytest.mark.parametrize(
+    ("mib", "want"), [(62, [1, 1, 2, 4, *[6] * 9]), (24, [1, 1, 2, *[3] * 6, 2]), (4, [1] * 4)]
+)
+def test_buckets_for_a_network_double_up_to_the_threshold_or_an_eighth(mib, want):
+    parameters = [torch.empty(2**18, device="meta") for _ in range(mib)]
+    plan = plan_buckets(parameters, range(mib), threshold_mb=6, first_mb=1)
+    assert [len(bucket) for bucket in plan] == want

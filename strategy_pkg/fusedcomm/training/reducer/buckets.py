@@ -27,18 +27,23 @@ def plan_buckets(
     """Groups parameter indices into buckets, in the order in which to reduce them.
 
     Backward usually reaches the last parameters first. The plan depends on the model alone, and
-    never on the order that a run observed, so every run and every rank makes the same one. A bucket
-    holds at most `first_mb` or all those before it together, whichever is more.
+    never on the order that a run observed, so every run and every rank makes the same one.
+
+    From `first_mb`, buckets double up to an eighth of the whole. A wire would run dry while a
+    larger one fills, and still be busy with it long after backward.
     """
+    members = sorted(members, reverse=True)
+    eighth = sum(parameters[index].nbytes for index in members) / 8
     limit, planned = 0.0, 0
     plan: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
-    for index in sorted(members, reverse=True):
+    for index in members:
         parameter = parameters[index]
         kind = parameter.device, parameter.dtype
         bucket, size = filling.get(kind, ([], 0))
         if not bucket or size + parameter.nbytes > limit:
-            bucket, size, limit = [], 0, min(threshold_mb * 2**20, max(first_mb * 2**20, planned))
+            bucket, size = [], 0
+            limit = min(threshold_mb * 2**20, max(first_mb * 2**20, min(planned, eighth)))
             plan.append(bucket)
         planned += parameter.nbytes
         bucket.append(index)
