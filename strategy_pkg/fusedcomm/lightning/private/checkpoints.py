@@ -13,6 +13,7 @@ from fusedcomm.backend.world import uncounted
 from fusedcomm.lightning.private import progress
 from fusedcomm.lightning.private.background import saving_in_background
 from fusedcomm.lightning.private.best_paths import naming_files_alike
+from fusedcomm.lightning.private.hosting import inherited_ranks
 from fusedcomm.lightning.private.names import Base, model_checkpoints
 from fusedcomm.lightning.private.rescuing import rescuing
 from fusedcomm.lightning.ranks import place
@@ -34,8 +35,9 @@ class Saving(Base):
     def _run(self, model: Any, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
         if (earlier := self.strategy.run) is not None and earlier.ranks.apart:
             earlier.setups.go_back()
-        chosen = ckpt_path or self.strategy.options.logical_ranks or self.strategy.survival
-        self.may_host_ranks = bool(chosen) and self.state.fn == "fit"
+        options, fits = self.strategy.options, self.state.fn == "fit"
+        chosen = ckpt_path or options.logical_ranks or self.strategy.survival
+        self.may_host_ranks = fits and bool(chosen or inherited_ranks(model, options))
         with place.answering() if self.may_host_ranks else nullcontext():
             return super()._run(model, ckpt_path, *args, **kwargs)
 

@@ -12,7 +12,8 @@ from fusedcomm.lightning.private.data import Made
 from fusedcomm.lightning.private.names import Base, lightning
 from fusedcomm.lightning.private.progress import persistent_loaders, raise_if_terminated
 from fusedcomm.lightning.private.shared_step import SharedStep
-from fusedcomm.lightning.private.validation_turns import InTurns, sharing, takes_turns
+from fusedcomm.lightning.private.validation_turns import InTurns, takes_turns
+from fusedcomm.lightning.ranks.hosted import Sharing
 from fusedcomm.lightning.resume.run import Run
 from fusedcomm.lightning.state import randomness
 from fusedcomm.lightning.state.metric_states import even_out_lists, find_metrics
@@ -24,12 +25,13 @@ _DRAWS = "The devices share out a validation that draws random numbers, so those
 class EvaluationLoop(Base):
     """With exact_eval, metrics are reduced only once every rank has run all of its batches."""
 
-    own_attributes = ("paddings", "made_for")
+    own_attributes = ("paddings", "made_for", "own_buffers")
 
     _combined_loader: Any
     paddings: dict[int, Padding]  # by the loader's number
     made_for: tuple[Any, bool] | None = None  # which logical ranks, and whether to take turns
     in_turns = False
+    own_buffers: dict[Any, list[Any]]  # which no broadcast has made alike, as in an accumulation
     caller: str | None = None  # the hook inside which it runs, as under the Tuner
 
     @property
@@ -124,6 +126,8 @@ class EvaluationLoop(Base):
         # After the hooks, as under DDP, since they may swap in averaged buffers.
         if (parallel := self.trainer.strategy.parallel) is not None:
             self.trainer.strategy.run.ranks.buffers_are_shared |= parallel.before_forward(False)
+        differ = (run := self.fit) and self.in_turns and not run.ranks.buffers_are_shared
+        self.own_buffers = run.ranks.variables.unequal_buffers() if run and differ else {}
 
     @override
     def run(self) -> Any:
@@ -161,11 +165,13 @@ class EvaluationLoop(Base):
     def step_in_turns(self, run: Run, turns: list[Any], *args: Any) -> None:
         alone = run.communicates.get("validation_step") is False
         uneven = any(counts is not None for _, _, counts in turns)
-        with SharedStep(self.trainer, uneven) as step, run.ranks.round(sharing(run)):
+        # What a validation adds up by hand is to cover all of the device's samples.
+        with SharedStep(self.trainer, uneven) as step, run.ranks.round(Sharing.EVERYTHING):
             for rank, batch, counts in reversed(turns):
                 run.ranks.switch(rank)
                 turn = step.turn(counts is not False, not rank.slot, rank is turns[0][0])
-                with turn, run.ranks.identity() if alone else nullcontext():
+                buffers = run.ranks.variables.showing(self.own_buffers, rank.slot)
+                with turn, buffers, run.ranks.identity() if alone else nullcontext():
                     super()._evaluation_step(batch, *args)
 
     @override

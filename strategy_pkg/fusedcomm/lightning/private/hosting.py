@@ -4,7 +4,9 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from fusedcomm._torch_private import copy_loader
@@ -19,11 +21,13 @@ from fusedcomm.lightning.ranks.hosted import Hosted, LogicalRank
 from fusedcomm.lightning.ranks.own_updates import OwnUpdates
 from fusedcomm.lightning.ranks.place import current
 from fusedcomm.lightning.ranks.placement import ceil_div, unhosted
+from fusedcomm.lightning.rescue.survival import regrouped
 from fusedcomm.lightning.resume.attributes import Phase
 from fusedcomm.lightning.resume.plan import has_other_batch_size, wanted_ranks
 from fusedcomm.lightning.resume.run import Resuming, Run, has_synced_statistics, is_users
 from fusedcomm.lightning.state import own_state, randomness, reloading
 from fusedcomm.lightning.state.digests import digest
+from fusedcomm.options import Options
 
 T = TypeVar("T")
 
@@ -32,6 +36,15 @@ _PREBUILT = (
     "it in train_dataloader(), from trainer.global_rank and trainer.world_size"
 )
 
+_latest_ranks: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()  # by module, where it was hosted
+
+
+def inherited_ranks(module: Any, options: Options) -> int | None:
+    """For a later fit without a checkpoint, which an uninterrupted script would run on as many."""
+    if options.logical_ranks or not options.keep_global_batch:
+        return None
+    return _latest_ranks.get(module) or (dist.group.WORLD and regrouped.get(dist.group.WORLD))
+
 
 def set_up_training(loop: Any, set_up: Callable[[], None], at_saved_epoch: bool) -> None:
     """A collective. `set_up` is Lightning's own way to make the loaders of one rank."""
@@ -39,9 +52,18 @@ def set_up_training(loop: Any, set_up: Callable[[], None], at_saved_epoch: bool)
     if run.ranks_settled:
         _make_loaders(run, set_up, may_refuse=False)
         return
-    run.ranks_settled, devices = at_saved_epoch, run.comm.size
-    record = run.resuming.record if run.resuming else None
+    run.ranks_settled = at_saved_epoch
+    _settle_ranks(run, set_up)
+    _latest_ranks.pop(run.module, None)
+    if run.ranks.apart and not run.options.logical_ranks:
+        _latest_ranks[run.module] = run.ranks.size
+
+
+def _settle_ranks(run: Run, set_up: Callable[[], None]) -> None:
+    record, devices = run.resuming.record if run.resuming else None, run.comm.size
     wanted = wanted_ranks(record, run.options, devices, run.accumulation_setting)
+    if record is None:
+        wanted = inherited_ranks(run.module, run.options) or wanted
     obstacle = find_obstacle(run) if wanted != devices else None
     if wanted != devices and not obstacle:
         _host(run, wanted)

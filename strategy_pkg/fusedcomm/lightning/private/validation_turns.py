@@ -23,11 +23,6 @@ def takes_turns(run: Run) -> bool:
     return size % devices == 0 or (step is False and end is False) or (run.ordered and not end)
 
 
-def sharing(run: Run) -> Sharing:
-    """What a validation adds up by hand is to cover all of the device's samples."""
-    return Sharing.EVERYTHING if run.options.broadcast_buffers else Sharing.ATTRIBUTES
-
-
 class InTurns:
     """Takes the place of the first rank's loader. An item is a batch of each rank that has one."""
 
@@ -50,7 +45,7 @@ class InTurns:
         in_hook = run.module._current_fx_name != trainer.fit_loop.epoch_loop.val_loop.caller
         if in_hook or not trainer.validating or trainer.state.fn != "fit":  # the user reads it
             return (batch for batch in self.parts[0][0])
-        with run.ranks.round(sharing(run)):
+        with run.ranks.round(Sharing.EVERYTHING):
             for rank, (loader, limit, _) in zip(run.ranks.ranks, self.parts, strict=True):
                 run.ranks.switch(rank)
                 with run.ranks.identity():
@@ -62,7 +57,7 @@ class InTurns:
         ranks = self.run.ranks
         for index in count():
             turns: list[Any] = []
-            with ranks.round(sharing(self.run)):
+            with ranks.round(Sharing.EVERYTHING):
                 for rank, batches, (_, _, padding) in zip(
                     ranks.ranks, iterators, self.parts, strict=True
                 ):

@@ -7,6 +7,7 @@ the turns, and what changes there changes in all slots.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import is_
 from typing import Any
 
@@ -96,11 +97,14 @@ class Variables:
     def enter(self, shares_buffers: bool) -> None:
         """Before a round of turns. Parameters are the same on all ranks, and so begin alike."""
         self._share_attributes()
-        buffers = set(self._module.buffers()) if shares_buffers and self._memory else ()
+        shares_buffers = shares_buffers and bool(self._memory or self._bound)
+        buffers = set(self._module.buffers()) if shares_buffers else ()
         for tensor in self._memory:
-            written = times_written(tensor) != self._versions.get(tensor)
-            if written or tensor in buffers or isinstance(tensor, nn.Parameter):
+            if self._was_written(tensor) or tensor in buffers or isinstance(tensor, nn.Parameter):
                 self._share_memory(tensor, range(1, self._slots))
+        for values in self._bound_tensors():
+            if self._was_written(first := values[0]) or first in buffers:
+                values[1:] = [v if v is first else first.detach().clone() for v in values[1:]]
         self._versions = {tensor: times_written(tensor) for tensor in self._still}
 
     def leave(self) -> bool:
@@ -109,8 +113,34 @@ class Variables:
         late = [tensor for tensor in written if tensor not in self._memory]
         for tensor in late:
             self._follow(tensor, tensor)
-        self._versions = {tensor: times_written(tensor) for tensor in self._memory}
+        own = [*self._memory, *(values[0] for values in self._bound_tensors())]
+        self._versions = {tensor: times_written(tensor) for tensor in own}
         return bool(late)
+
+    def unequal_buffers(self) -> dict[Tensor, list[Tensor]]:
+        """Outside the turns. Those that are not the same in all slots, with each one's memory."""
+        bound = {values[0]: values for values in self._bound_tensors()}
+        slots = ((t, bound.get(t) or self._memory.get(t, [])) for t in self._module.buffers())
+        return {
+            tensor: memory
+            for tensor, memory in slots
+            if not self._was_written(tensor)
+            and all(map(_is_plain, memory))
+            and not all(_same_bits(tensor, own) for own in memory[1:-1])
+        }
+
+    @contextmanager
+    def showing(self, buffers: dict[Tensor, list[Tensor]], slot: int) -> Iterator[None]:
+        """For a turn that has only these for itself, and all else in common with slot 0."""
+        firsts = {tensor: tensor.data for tensor in buffers if slot}
+        for tensor in firsts:
+            tensor.data = buffers[tensor][slot].data
+        try:
+            yield
+        finally:
+            for tensor, first in firsts.items():
+                tensor.data = first
+            self._versions |= {tensor: times_written(tensor) for tensor in buffers}
 
     def switch(self, slot: int, shared: bool = False) -> None:
         """If the turn that ends was `shared`, the attributes that it has set are all slots'."""
@@ -155,6 +185,15 @@ class Variables:
         for tensor in moved:
             self._follow(tensor, probed[tensor])
         return bool(moved)
+
+    def _was_written(self, tensor: Tensor) -> bool:
+        """Since the latest round."""
+        return times_written(tensor) != self._versions.get(tensor)
+
+    def _bound_tensors(self) -> list[list[Any]]:
+        """Each slot's value of the attributes that turns bind anew, where slot 0's is a tensor."""
+        entries = (values for _, values in self._bound.values())
+        return [v for v in entries if isinstance(v[0], Tensor) and not v[0].is_inference()]
 
     def _follow(self, tensor: Tensor, start: Tensor) -> None:
         if tensor not in self._memory:

@@ -4,6 +4,7 @@ import logging
 import os
 import weakref
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -24,7 +25,8 @@ _LOSSES = "died", "disconnected", "absent", "stalled"
 _CONNECTING = timedelta(seconds=2)
 _FORMING_SECONDS = 30.0  # all members are known to be ready, so this need not be `timeout`
 
-regrouped: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+# Default groups of survivors, each with the world size with which the job began.
+regrouped: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 def loss_behind(error: Exception, comm: Communicator) -> Fault | None:
@@ -39,6 +41,7 @@ class Survival:
         process = this_process()
         everyone = allgather_object(comm, (process.table, process.pid, children), "min_ranks")
         self.pids = [pid for _, pid, _ in everyone]
+        self._first_size = regrouped.get(dist.group.WORLD, comm.size)
         parents = {(table, pid): r for r, (table, _, pids) in enumerate(everyone) for pid in pids}
         launchers = {r: parents[each[:2]] for r, each in enumerate(everyone) if each[:2] in parents}
         self._mailbox, self._timeout = Mailbox(comm, default_store()), timeout
@@ -151,7 +154,7 @@ class Survival:
         dist.init_process_group("fusedcomm", timeout=limit, store=store, rank=rank, world_size=size)
         world_communicator().set_timeout(self._timeout)
         assert dist.group.WORLD is not None
-        regrouped.add(dist.group.WORLD)
+        regrouped[dist.group.WORLD] = self._first_size
         os.environ.update(
             {k: str(v) for k, v in [("RANK", rank), ("WORLD_SIZE", size)] if k in os.environ}
         )
