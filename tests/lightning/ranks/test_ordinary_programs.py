@@ -1,6 +1,7 @@
 """Habits of ordinary programs, on logical ranks against real processes."""
 
 import copy
+import os
 from functools import partial
 
 import lightning.pytorch as pl
@@ -11,8 +12,8 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.support.models import samples
-from tests.support.resume import BATCH, Chain, Leg, Program
+from tests.support.models import make_trainer, samples, weights
+from tests.support.resume import BATCH, ROUNDING, Chain, Leg, Program
 
 
 class Base(Program):
@@ -198,6 +199,35 @@ class Everyday(Base):
         return [pl.callbacks.LearningRateMonitor(), pl.callbacks.EarlyStopping("val")]
 
 
+class Centres(Base):
+    """It binds a buffer anew, as DINO does, and another attribute that a hook clears in place."""
+
+    def build(self):
+        self.register_buffer("centre", torch.zeros(4))
+        self.hidden = torch.zeros(4, dtype=torch.float64)
+
+    def on_train_epoch_start(self):
+        self.hidden.zero_()
+
+    def training_step(self, batch):
+        self.centre = self.centre.lerp(batch[0].mean(0), 0.3)
+        self.hidden = self.hidden.lerp(batch[1].mean(0), 0.3)
+        return self.loss([batch[0] - self.centre, batch[1] - self.hidden])
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["hidden"] = self.hidden
+
+    def on_load_checkpoint(self, checkpoint):
+        self.hidden = checkpoint["hidden"]
+
+
+class ValidatesInsideAStep(Base):
+    options = {"max_epochs": 1, "accumulate_grad_batches": 2, "val_check_interval": 3}
+
+    def build(self):
+        self.b = nn.BatchNorm1d(4)
+
+
 def hosted(resumes, program, ranks, devices):
     leg = partial(Leg, strategy={"logical_ranks": ranks})
     return Chain(
@@ -226,6 +256,8 @@ def assert_same(chain):
         (Divided, 2, 1),
         (Divided, 3, 2),
         (Everyday, 3, 2),
+        (Centres, 2, 1),
+        (ValidatesInsideAStep, 2, 1),
     ],
 )
 def test_a_recipe_runs_as_on_real_ranks(resumes, program, ranks, devices):
@@ -233,10 +265,50 @@ def test_a_recipe_runs_as_on_real_ranks(resumes, program, ranks, devices):
 
 
 @pytest.mark.parametrize(
-    ("program", "ranks", "devices"), [(Teacher, 2, 1), (Divided, 2, 1), (Everyday, 4, 3)]
+    ("program", "ranks", "devices"),
+    [(Teacher, 2, 1), (Divided, 2, 1), (Everyday, 4, 3), (Centres, 3, 2)],
 )
 def test_a_resume_runs_as_on_real_ranks(resumes, program, ranks, devices):
     assert_same(resumes.chain(program, Leg(ranks, BATCH, 2), Leg(devices)))
+
+
+def fit_twice(rank, size, path, resumes):
+    os.environ["WORLD_SIZE"] = str(size)
+    model, options = Program(count=16), {"precision": "64-true", "max_epochs": 1}
+    (trainer := make_trainer(size, **options)).fit(model, ckpt_path=path if resumes else None)
+    trainer.save_checkpoint(path)
+    make_trainer(size, **options).fit(model)
+    return weights(model)
+
+
+def test_a_later_fit_of_the_module_keeps_its_logical_ranks(pools, tmp_path):
+    want = pools(2).run(fit_twice, 2, tmp_path / "first.ckpt", False)[0]
+    got = pools(1).run(fit_twice, 1, tmp_path / "first.ckpt", True)[0]
+    torch.testing.assert_close(got, want, rtol=0, atol=ROUNDING)
+
+
+class Drops(Base):
+    count = 16
+
+    def build(self):
+        self.b = nn.Dropout(0.2)
+
+
+class SamplesOnRankZero(Drops):
+    @pl.utilities.rank_zero_only
+    def on_validation_end(self):
+        self.picture = self(torch.randn(3, 4).double())
+
+
+class SeedsByRank(Drops):
+    def on_fit_start(self):
+        torch.manual_seed(self.global_rank)
+
+
+@pytest.mark.parametrize("program", [SamplesOnRankZero, SeedsByRank])
+def test_hooks_that_draw_differently_on_each_rank_are_named(resumes, program):
+    (warning,) = resumes.run(program, Leg(2, strategy={"logical_ranks": 4}))[0].warnings
+    assert "outside the steps draws random numbers" in warning
 
 
 class ReducesSometimes(Base):

@@ -51,7 +51,14 @@ def survive(rescues, program, deaths, leg, every=2, **pool_options):
     return left
 
 
+class Initialises(Base):
+    def on_fit_start(self):
+        if self.trainer.ckpt_path is None:
+            self.a.weight.data.fill_(0.1)
+
+
 CASES = {
+    "weights that a hook initialises": (Initialises, BACKWARD, leg_of(2)),
     "in backward": (Base, BACKWARD, leg_of(3)),
     "rank 0": (Base, Death("on_before_optimizer_step", 5, (0,)), leg_of(3)),
     "in the first step": (Base, Death("on_after_backward", 0), leg_of(2)),

@@ -159,12 +159,14 @@ class Checkpoints(Base):
             yield
         if (loop := checkpoint.get("loops", {}).get("fit_loop")) is None:
             return
+        survival = trainer.strategy.survival
         run.resuming = Resuming(
             progress.follow_edits(Record.read(checkpoint), loop),
             loop.get("state_dict", {}).get("combined_loader", []),
             type(data).__qualname__ in checkpoint or module in owners,
             loaded,
             untouched,
+            reloading.copy_tensors(module) if survival and survival.verdict else {},
         )
         if (saved := run.resuming.record).ranks:
             run.communicates, run.same_streams = dict(saved.communicates), saved.same_streams

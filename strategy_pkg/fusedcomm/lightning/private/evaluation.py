@@ -134,6 +134,8 @@ class EvaluationLoop(Base):
         self.caller = self.trainer.lightning_module._current_fx_name
         outputs = super().run()
         self.trainer.strategy.comm.barrier("the end of evaluation")  # as at the end of training
+        if self.fit is not None and self.caller is None:
+            self.fit.compare_draws()
         return outputs
 
     @override

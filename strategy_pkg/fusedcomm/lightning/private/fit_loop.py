@@ -87,7 +87,9 @@ class FitLoop(Base):
             beginning.note(run)
         self.epoch_loop.batches_run = 0
         if run.resuming is None:
+            alike = run.same_streams
             run.compare_streams()
+            run.streams_parted = alike != run.same_streams and not run.setups.owners
         if self.untuned is not None:
             run.attributes.follow(self.untuned)
         self.untuned, self.is_running = None, True
@@ -169,6 +171,7 @@ class FitLoop(Base):
             rates = resumption.keeping_rates() if resumption else nullcontext()
             with run.attributes.watching("epoch"), rates:
                 self.start_epoch()
+        run.compare_draws()
         run.ranks.look()  # for what the hooks have added
         self.trainer._signal_connector.agree_to_stop()
         self.trainer.strategy.parallel.follow_module()

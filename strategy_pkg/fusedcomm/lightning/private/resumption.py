@@ -18,7 +18,7 @@ from fusedcomm.lightning.resume.plan import World, plan
 from fusedcomm.lightning.resume.position import Point
 from fusedcomm.lightning.resume.recording import goes_on_reading
 from fusedcomm.lightning.resume.run import Resuming, Run, is_users
-from fusedcomm.lightning.state import randomness, reloading
+from fusedcomm.lightning.state import own_state, randomness, reloading
 
 _EPOCH_START, _LOAD = "on_train_epoch_start", "on_load_checkpoint"
 
@@ -78,6 +78,7 @@ class Resumption:
         progress.set_counters(self.trainer, self.point)
         restoring.restore_flags(run, self.record)
         # Now as well as in `go_on`, which a run that has no epoch left never reaches.
+        own_state.restore_tensors(run.module, resuming.weights)
         restoring.restore_tensors(run, self.record)
         self.load_validation_data()
         val_loop = self.trainer.fit_loop.epoch_loop.val_loop
@@ -101,6 +102,7 @@ class Resumption:
         run, trainer, record, point = self.run, self.trainer, self.record, self.point
         run.resuming, run.resumed, run.shuffled_like = None, record, record
         run.loaded, run.recut = self.resuming.loaded, self.plan.recut
+        own_state.restore_tensors(run.module, self.resuming.weights)
         if point.in_epoch:
             self.start_epoch_again()
             trainer.accumulate_grad_batches = self.plan.accumulation
@@ -117,6 +119,7 @@ class Resumption:
                 iter(loader)
         same_bits.prepare(run)
         run.notices.add(restoring.restore_state(run, record, self.plan))
+        run.ranks.take_draws()
         run.ranks.inexact.clear()  # of what was drawn and set before that
         if point.in_epoch or record.owed:
             trainer._logger_connector._first_loop_iter = False  # or `self.log` would reset them

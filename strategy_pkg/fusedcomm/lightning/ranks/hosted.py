@@ -17,6 +17,7 @@ from fusedcomm.lightning.ranks.place import as_rank
 from fusedcomm.lightning.ranks.placement import hosted
 from fusedcomm.lightning.ranks.variables import Variables
 from fusedcomm.lightning.state import randomness
+from fusedcomm.lightning.state.digests import digest
 
 # What may keep a run in turns from being exact, and shows only as it goes on.
 DRAWS = "Code outside the steps draws random numbers, which the logical ranks cannot all follow."
@@ -65,6 +66,8 @@ class Hosted:
         self.on_switch: Callable[[LogicalRank], None] = lambda _: None
         self._trainer, self._depth, self.sharing = trainer, 0, Sharing.NOTHING
         self._mirror = Mirror([])
+        self._notes_draws = size > devices
+        self._draws: dict[tuple[str, int | None], int | None] = {}
         self._generators: list[Any] = []
         module: nn.Module = trainer.lightning_module
         data = [trainer.datamodule] if trainer.datamodule is not None else []
@@ -110,6 +113,12 @@ class Hosted:
         if self.apart and not self._depth:
             self._follow_draws(now)
         return [now if rank is self.current else rank.random for rank in self.ranks]
+
+    def take_draws(self) -> dict[tuple[str, int | None], int | None]:
+        """Outside the turns. Where draws there have taken a stream, by its name and its start."""
+        self.streams()
+        draws, self._draws = self._draws, {}
+        return draws
 
     def identity(self, rank: LogicalRank | None = None) -> AbstractContextManager[Any]:
         return as_rank((rank or self.current).number, self.size) if self.apart else nullcontext()
@@ -167,12 +176,12 @@ class Hosted:
     @contextmanager
     def keeping_streams(self) -> Iterator[None]:
         """Outside the turns. Whatever any rank draws inside it leaves no trace."""
-        states, inexact = self.streams(), set(self.inexact)
+        states, inexact, draws = self.streams(), set(self.inexact), dict(self._draws)
         yield
         for rank, state in zip(self.ranks, states, strict=True):
             rank.random = state
         self.restore_random(states[0])
-        self.inexact = inexact
+        self.inexact, self._draws = inexact, draws
 
     @contextmanager
     def probing(self, wanted: bool = True, late: bool = False) -> Iterator[None]:
@@ -191,7 +200,10 @@ class Hosted:
     def _follow_draws(self, now: randomness.State) -> None:
         """On real ranks, each would have made the draws that were made outside the turns."""
         before, self.first.random = self.first.random, now
-        if len(self.ranks) > 1 and not randomness.same(before, now):
+        if self._notes_draws and not randomness.same(before, now):
+            for name in randomness.STREAMS:
+                if (start := digest(before[name])) != (end := digest(now[name])):
+                    self._draws[name, start] = end
             for rank in self.ranks[1:]:
                 rank.random, follows = randomness.follow(rank.random, before, now)
                 self.inexact |= set() if follows else {DRAWS}

@@ -85,6 +85,8 @@ class Resuming:
     has_data_state: bool  # whether the user's code may have told a sampler its place
     loaded: Loaded  # attributes that loading has set
     checkpoint: dict[str, Any]  # as it was read
+    # Of survivors, as loaded. To their program the fit is no resume, so it may initialise again.
+    weights: dict[str, Tensor]
 
     def as_seen_by(self, rank: int) -> dict[str, Any]:
         """A copy with this logical rank's own values."""
@@ -105,6 +107,7 @@ class Run:
         self.recut: Recut | None = None
         self.acts_as: int | None = None  # the logical rank whose training_step comes next
         self.same_streams: tuple[str, ...] = randomness.STREAMS
+        self.streams_parted = False  # whether a hook made them differ before ranks were hosted
         self.communicates: dict[str, bool] = {}  # by `Code`, where that has run
         self.ends, self.setups, self.notices = Ends(comm), Setups(), Notices(comm)
         self.position = Position(loops.counters, self._snapshot)
@@ -156,6 +159,17 @@ class Run:
         mine = {name: digest(state[name]) for name in self.same_streams}
         everyone = allgather_object(self.comm, mine, "the random streams")
         self.same_streams = tuple(n for n in mine if all(each[n] == mine[n] for each in everyone))
+
+    def compare_draws(self) -> None:
+        """A collective. Hosted ranks follow their device's draws, which is right if all do so."""
+        if self.ranks.size <= self.comm.size:
+            return
+        everyone = allgather_object(self.comm, self.ranks.take_draws(), "the random streams")
+        ends: dict[Any, Any] = {}
+        alike = all(ends.setdefault(k, end) == end for each in everyone for k, end in each.items())
+        moved = {frozenset(stream for stream, _ in each) for each in everyone}
+        if self.streams_parted or not alike or len(moved) > 1:
+            self.ranks.inexact.add(DRAWS)
 
     def note_beginning(self) -> None:
         self.first_flags = {name: p.requires_grad for name, p in self.module.named_parameters()}

@@ -6,6 +6,7 @@ patches: a path into the checkpoint, a digest of what stands there, and the valu
 an edit of the file win over a patch.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ def apply_patches(checkpoint: dict[str, Any], wanted: list[Patch]) -> None:
     for path, expected, value in wanted:
         holder = _look_up(checkpoint, path[:-1])
         if isinstance(holder, dict) and matches(expected, digest(holder.get(path[-1]))):
-            holder[path[-1]] = value
+            holder[path[-1]] = copy.deepcopy(value)  # a hook may keep it, and change it
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:

@@ -89,11 +89,15 @@ def keeping_layers(module: nn.Module) -> Iterator[None]:
         table.update(old)
 
 
+def copy_tensors(module: nn.Module) -> dict[str, Tensor]:
+    kept = module.state_dict().keys() | dict(module.named_parameters()).keys()
+    return _on_host({k: v for k, v in tensors_of(module).items() if k in kept})  # type: ignore[no-any-return]
+
+
 @contextmanager
 def keeping_tensors(module: nn.Module, saved: dict[str, Tensor]) -> Iterator[None]:
     """Of those that a checkpoint holds. Layers that appear only now get the `saved` values."""
-    kept = module.state_dict().keys() | dict(module.named_parameters()).keys()
-    tensors = _on_host({name: each for name, each in tensors_of(module).items() if name in kept})
+    tensors = copy_tensors(module)
     yield
     restore_tensors(module, saved | tensors)
 
