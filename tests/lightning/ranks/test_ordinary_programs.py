@@ -228,6 +228,15 @@ class ValidatesInsideAStep(Base):
         self.b = nn.BatchNorm1d(4)
 
 
+class LogsTwice(Base):
+    count = 16
+
+    def training_step(self, batch):
+        self.log("loss", batch[0].mean(), sync_dist=True)
+        self.log("loss", loss := self.loss(batch), sync_dist=True)
+        return loss
+
+
 def hosted(resumes, program, ranks, devices):
     leg = partial(Leg, strategy={"logical_ranks": ranks})
     return Chain(
@@ -257,6 +266,7 @@ def assert_same(chain):
         (Divided, 3, 2),
         (Everyday, 3, 2),
         (Centres, 2, 1),
+        (LogsTwice, 2, 1),
         (ValidatesInsideAStep, 2, 1),
     ],
 )

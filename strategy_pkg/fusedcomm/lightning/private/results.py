@@ -68,7 +68,7 @@ class Results(Base):
             sync.name = None
         vars(metric).update(totals)
         if step and metric.meta.on_step:
-            step.logged[key].append((metric._forward_cache.detach(), step.weight * step.is_latest))
+            step.note(key, metric._forward_cache.detach())
         if not (in_batch or sync.local) and _needs_other_ranks(metric):
             self.settle(last=False, keys=[key])
 

@@ -28,7 +28,8 @@ class SharedStep:
         self.trainer, self.uneven, self.results = trainer, uneven, trainer._results
         self.weight, self.shows, self.last = 1.0, True, True
         self.is_latest = True  # whether the turn's batch is of the index that is logged
-        self.logged: defaultdict[str, list[tuple[Tensor, float]]] = defaultdict(list)
+        self.turns = 0  # so far
+        self.logged: defaultdict[str, dict[int, tuple[Tensor, float]]] = defaultdict(dict)
         self.metrics = find_metrics(trainer.lightning_module, trainer.callbacks) if uneven else {}
         self.output: Any = None  # of a turn that counts
         self.updates = Updates(())
@@ -44,12 +45,16 @@ class SharedStep:
     @contextmanager
     def turn(self, weight: float, shows: bool = True, last: bool = True) -> Iterator[None]:
         """Values that stay on their rank are kept from the one that the device `shows`."""
-        self.weight, self.shows, self.last = weight, shows, last
+        self.weight, self.shows, self.last, self.turns = weight, shows, last, self.turns + 1
         self.updates = Updates(() if weight else self.metrics.values())
         try:
             yield
         finally:
             self.updates.take_back()
+
+    def note(self, key: str, value: Tensor) -> None:
+        """As on a real rank, a turn's last value under a key is the one that counts."""
+        self.logged[key][self.turns] = value, self.weight * self.is_latest
 
     def settle(self, output: Any = None) -> Any:
         """A collective after a device's last turn. Returns the output for its hooks.
@@ -59,7 +64,7 @@ class SharedStep:
         self.updates.take_back()
         if not self.last:
             return output
-        results, logged, self.logged = self.results, self.logged, defaultdict(list)
+        results, logged, self.logged = self.results, self.logged, defaultdict(dict)
         # Unless some skip the step, all devices know whether there is anything to combine.
         lends = self.uneven and self.trainer.training
         if not (keys := [key for key in logged if lends or is_synced(results[key])]) and not lends:
@@ -67,7 +72,11 @@ class SharedStep:
         mine = {
             key: (entry_of(results[key]), parts)
             for key in keys
-            if (parts := [(float(value), weight) for value, weight in logged[key] if weight])
+            if (
+                parts := [
+                    (float(value), weight) for value, weight in logged[key].values() if weight
+                ]
+            )
         }
         self.output = output if self.weight else self.output
         told = mine, _portable(self.output) if lends and self.output is not None else None
