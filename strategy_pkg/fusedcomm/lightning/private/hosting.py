@@ -43,7 +43,8 @@ def inherited_ranks(module: Any, options: Options) -> int | None:
     """For a later fit without a checkpoint, which an uninterrupted script would run on as many."""
     if options.logical_ranks or not options.keep_global_batch:
         return None
-    return _latest_ranks.get(module) or (dist.group.WORLD and regrouped.get(dist.group.WORLD))
+    world = dist.group.WORLD
+    return _latest_ranks.get(module) or (regrouped.get(world) if world else None)
 
 
 def set_up_training(loop: Any, set_up: Callable[[], None], at_saved_epoch: bool) -> None:
