@@ -6,10 +6,13 @@ import re
 import signal
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import pytest
 
 from fusedcomm.watch import board, host, lookout, stacks
+from fusedcomm.watch.processes import memory_file
 from tests.support.programs import python
 from tests.support.ranks import Pool, run_ranks
 from tests.support.troubles import STEP, job, wait_for
@@ -46,8 +49,9 @@ def test_it_shows_each_rank_and_the_stack_of_the_one_that_holds_the_gil(tmp_path
 
 def pose_as_a_rank(_):
     global kept
-    kept = board.Board(board.Entry("job", "\x1b[2Jtrain.py\n", 0, 1, thread=1))
-    stacks.offer()
+    threads = {"thread": threading.get_ident(), "writer": threading.get_native_id()}
+    kept = board.Board(board.Entry("job", "\x1b[2Jtrain.py\n", 0, 1, **threads))
+    stacks.offer(as_rank=True)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +85,25 @@ def test_a_lookout_tells_only_of_its_job_and_only_with_the_secret(rank, name, kn
         process.kill()
         process.wait(5)
     assert seen == [rank] * (name == "job" and knows_secret)
+
+
+def test_a_worker_reads_no_frames_of_its_other_threads_which_could_crash_it():
+    def as_a_worker(_):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        stack = stacks.read(os.getpid(), os.getpid())
+        return stack, Path(memory_file(os.getpid(), "fusedcomm-stacks")).read_text()
+
+    def as_a_rank(_):
+        pose_as_a_rank(_)
+        return run_ranks(1, as_a_worker, backend=None)[0]
+
+    ((stack, written),) = run_ranks(1, as_a_rank, backend=None)
+    assert any(frame.endswith(" in as_a_worker") for frame in stack)
+    assert "threading.py" not in written
+
+
+def test_ranks_that_are_all_stuck_show_their_stacks(rank):
+    assert ranks_of([rank])[0]["stack"]
 
 
 def test_a_worker_that_is_spawned_offers_its_stack_too():

@@ -3,7 +3,8 @@
 A process that offers its stacks writes them into a memory file when it gets SIGURG. That signal is
 ignored by default, so it cannot harm a process that it reaches by mistake. Reading the frames of a
 thread that is running is not safe, though. So a rank writes its stacks by itself while it can, and
-is sent the signal only when some thread has long kept the GIL, and so stands still.
+is sent the signal only when some thread has long kept the GIL, and so stands still. A worker may be
+busy, and so writes the frames of only the thread that the signal has interrupted.
 """
 
 import ctypes
@@ -28,19 +29,21 @@ RENEW_SECONDS = 2.0  # how often a process that stands still writes its own
 _descriptor: int | None = None
 
 
-def offer() -> None:
-    """From now on, in this process and in those that are forked from it."""
-    if _descriptor is None:
-        with suppress(OSError):  # a sandbox may forbid it
+def offer(as_rank: bool = False) -> None:
+    """From now on, in this process and, as workers, in those that are forked from it."""
+    with suppress(OSError):  # a sandbox may forbid it
+        if _descriptor is None:
             _open()
             os.register_at_fork(after_in_child=_open)
+        if as_rank and _descriptor is not None:
+            faulthandler.register(signal.SIGURG, _descriptor, all_threads=True, chain=True)
 
 
 def _open() -> None:
     global _descriptor
     inherited, _descriptor = _descriptor, new_memory_file(_NAME)
     fcntl.fcntl(_descriptor, fcntl.F_SETFL, os.O_APPEND)
-    faulthandler.register(signal.SIGURG, _descriptor, chain=True)
+    faulthandler.register(signal.SIGURG, _descriptor, all_threads=False, chain=True)
     if inherited is not None:
         os.close(inherited)
 
@@ -76,7 +79,7 @@ def read(pid: int, signalled: int | None, thread: int | None = None) -> list[str
             file.truncate(0)
             ctypes.CDLL(None).syscall(_TGKILL[platform.machine()], pid, signalled, signal.SIGURG)
             _await_writing(file)
-        heading = "Current thread" if thread is None else f"[Tt]hread 0x0*{thread:x}"
+        heading = "Stack" if thread is None else f"[Tt]hread 0x0*{thread:x}"
         text = file.read().decode(errors="replace")
         if section := re.search(rf"{heading} .*\n((?:  .*\n)*)", text):
             return [line.strip() for line in reversed(section[1].splitlines())]

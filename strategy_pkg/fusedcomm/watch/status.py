@@ -7,6 +7,8 @@ from fusedcomm.watch import host, words
 from fusedcomm.watch.host import Sighting
 from fusedcomm.watch.processes import own_processes
 
+_LONG_SECONDS = 10.0  # in one place, as when all ranks hang on the same storage and none waits
+
 
 def show(as_json: bool) -> int:
     ranks = {rank.pid: rank for rank in sorted(host.look(own_processes()))}
@@ -14,7 +16,8 @@ def show(as_json: bool) -> int:
     for rank in ranks.values():
         jobs.setdefault(rank.job, []).append(rank.pid)
     awaited = {pid for pids in jobs.values() for pid in _awaited([ranks[pid] for pid in pids])}
-    ranks |= {rank.pid: rank for rank in host.look(awaited, with_stacks=True)}
+    still = {r.pid for r in ranks.values() if r.state != "waiting" and r.seconds > _LONG_SECONDS}
+    ranks |= {rank.pid: rank for rank in host.look(awaited | still, with_stacks=True)}
     shown = [sorted((ranks[pid] for pid in pids), key=lambda r: r.rank) for pids in jobs.values()]
     if as_json:
         print(json.dumps({"jobs": [_as_json(job, awaited) for job in shown]}, indent=2))

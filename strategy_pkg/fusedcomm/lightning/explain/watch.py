@@ -45,7 +45,7 @@ class Watch:
         self.step = self._board.step if self._board else memoryview(bytearray(8)).cast("q")
         self._running = False
         self.raised = ""  # by the latest call of the Trainer's
-        stacks.offer()
+        stacks.offer(as_rank=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:
