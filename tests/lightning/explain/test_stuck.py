@@ -8,8 +8,11 @@ import threading
 import pytest
 from torch.utils.data import DataLoader
 
+from fusedcomm.backend.world import world_communicator
+from fusedcomm.lightning.explain.failures import describe
 from fusedcomm.watch.processes import children_by_parent, is_stopped
 from tests.support.models import Net, make_trainer, samples
+from tests.support.ranks import rank_outcomes
 from tests.support.troubles import STEP, has_ended, job, wait_for
 
 HOST = re.escape(socket.gethostname())
@@ -83,6 +86,23 @@ def test_an_exception_is_printed_once_on_each_host_and_reaches_all_as_text(tmp_p
     said = running.output()
     assert said.count("Traceback") == 1 and said.count("ValueError: label") == len(set(hosts))
     assert "fusedcomm: rank 0 ends because of rank 1.\n" in said
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        # As a DataLoader passes on its worker's, with the cause last.
+        (ValueError("Caught in a worker.\n" + "  标签\n" * 500 + "no photo"), "Caught.*no photo$"),
+        (SyntaxError("no colon", ("config.py", 1, 1, "if a")), "SyntaxError: no colon"),
+    ],
+)
+def test_the_cause_reaches_the_others_from_any_text(error, cause):
+    def program(rank):
+        comm = world_communicator()
+        comm.barrier()
+        return comm.abort(describe(error)) if rank else comm.barrier()
+
+    assert re.search(cause, rank_outcomes(2, program)[0].message)
 
 
 def test_a_death_is_told_once_and_without_a_traceback(tmp_path):

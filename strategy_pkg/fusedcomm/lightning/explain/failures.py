@@ -19,7 +19,7 @@ from fusedcomm.lightning.explain.watch import Watch
 from fusedcomm.training.step.gate import NotFiniteError
 from fusedcomm.watch.words import plain, telling
 
-_LONGEST_TEXT = 1000  # a fault has room for about twice that
+_KEPT_BYTES = 500  # of each end of a long text; a fault has room for about 2000
 _PRINTED_AS = "fusedcomm_printed_as"
 
 _at_exit: Callable[[], Any] | None = None
@@ -32,7 +32,9 @@ def forget() -> None:
 
 def describe(error: BaseException) -> str:
     """On one line, with the place that raised it."""
-    text = traceback.format_exception_only(error)[0].strip()[:_LONGEST_TEXT]
+    text = plain("".join(traceback.format_exception_only(error)).strip())
+    if len(data := text.encode()) > 2 * _KEPT_BYTES:  # that of a loader's worker ends in the cause
+        text = (data[:_KEPT_BYTES] + b" ... " + data[-_KEPT_BYTES:]).decode(errors="ignore")
     places = traceback.extract_tb(error.__traceback__, limit=-1)
     return plain(text + "".join(f" ({each.filename}, line {each.lineno})" for each in places))
 
