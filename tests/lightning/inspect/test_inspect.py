@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import sys
+from collections import deque
 
 import pytest
 import torch
@@ -98,6 +99,19 @@ def test_it_runs_no_code_and_names_stay_text(saved, inspect, tmp_path):
     assert (tmp_path / "touched").exists()
 
 
+class Config(dict):
+    pass
+
+
+def test_a_programs_own_containers_do_not_make_a_file_look_damaged(saved, inspect, tmp_path):
+    checkpoint, path = torch.load(saved.path), tmp_path / "with spaces.ckpt"
+    torch.save(checkpoint | {"mine": [Config(lr=0.1), Config(), deque([1.0, 2.0], 5)]}, path)
+    assert inspect(path)[0] == 0
+    assert inspect(tmp_path) == inspect(path)  # a folder of ModelCheckpoint's, with no last.ckpt
+    torch.save(checkpoint | {"mine": sys.exit}, path)
+    assert "whole          unknown: it cannot be read without running" in inspect(path)[1]
+
+
 @pytest.mark.parametrize("name", ["version-1.ckpt", "version-2-turns.ckpt", "version-2-rescue"])
 def test_it_reads_earlier_formats(inspect, name):
     _, (found,) = inspect(ROOT / "tests/data" / name, "--devices", 3, "--json")
@@ -113,5 +127,5 @@ def test_other_files_are_named_for_what_they_are(saved, inspect, tmp_path):
     torch.save(checkpoint, tmp_path / "weights.ckpt")
     assert "holds only weights" in inspect(tmp_path / "weights.ckpt", "--devices", 2)[1]
     (tmp_path / "page.ckpt").write_text("<html>")
-    assert "it is not a checkpoint" in inspect(tmp_path / "page.ckpt")[1]
+    assert "no: it is not a checkpoint" in inspect(tmp_path / "page.ckpt")[1]
     assert inspect(tmp_path / "missing.ckpt")[0] == 1

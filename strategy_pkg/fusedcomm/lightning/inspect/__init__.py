@@ -17,7 +17,7 @@ def show(path: str, devices: int | None, as_json: bool) -> int:
     paths = [path]
     if (folder := Path(path)).is_dir():  # those among which ckpt_path="last" chooses
         found = [*(file.path for file in files_in(folder)), *sorted(folder.glob("last*.ckpt"))]
-        paths = list(map(str, found))
+        paths = list(map(str, found or sorted(folder.glob("*.ckpt"))))
     reports = [examine(each, devices) for each in paths]
     reports.sort(key=lambda report: -1 if report.step is None else report.step, reverse=True)
     if as_json:
@@ -25,12 +25,13 @@ def show(path: str, devices: int | None, as_json: bool) -> int:
     elif reports:
         print("\n\n".join("\n".join(map(plain, _lines(report))) for report in reports))
     else:
-        print(plain(f"{path} holds no rescue file and no last.ckpt."), file=sys.stderr)
+        print(plain(f"{path} holds no checkpoint."), file=sys.stderr)
     return int(not any(report.whole and report.finite for report in reports))
 
 
 def _lines(report: Report) -> list[str]:
-    rows = [("whole", "yes" if report.whole else f"no: {report.trouble}")]
+    doubt = "unknown" if report.whole is None else "no"
+    rows = [("whole", "yes" if report.whole else f"{doubt}: {report.trouble}")]
     if report.finite is not None:
         names, more = report.not_finite[:_MOST_NAMES], len(report.not_finite) - _MOST_NAMES
         spoilt = ", ".join(map(repr, names)) + f" and {more} more" * (more > 0)

@@ -1,11 +1,12 @@
 """Reads one checkpoint, and finds out where it stands and whether it is sound."""
 
+import io
 import pickle
 import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import torch
@@ -24,7 +25,7 @@ class Report:
     """None stands for what the file does not tell."""
 
     path: str
-    whole: bool = False
+    whole: bool | None = False
     trouble: str | None = None
     finite: bool | None = None
     not_finite: list[str] = field(default_factory=list)
@@ -37,26 +38,70 @@ class Report:
     resume: Resume | None = None
 
 
+class _NeedsCodeError(Exception):
+    """The file may well be sound."""
+
+
 class _Inert:
-    """Takes the place of each class and function that the file names, beyond torch's own."""
+    """Takes the place of a class or function that the file names."""
+
+    filled_as: type | None = None
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
+    def __call__(self, *_: Any) -> "_Inert":
+        return _Inert()
+
     def __setstate__(self, _: Any) -> None:
         pass
 
+    def __setitem__(self, *_: Any) -> None:
+        type(self).filled_as = OrderedDict
 
-class _InertDict:
-    """For a mapping, since torch fills only those that it knows."""
+    def extend(self, _: Any) -> None:
+        type(self).filled_as = list
 
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
+
+class _Rehearsal(pickle.Unpickler):
+    """Finds out which of a file's classes are containers, with nothing real behind any name."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.kinds: dict[str, type[_Inert]] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.kinds.setdefault(f"{module}.{name}", type("Inert", (_Inert,), {}))
+
+    def persistent_load(self, _: Any) -> None:
+        pass
+
+
+def _stand_ins(file: IO[bytes]) -> list[Any]:
+    """For all names beyond torch's own. torch fills only the containers that it knows."""
+    with zipfile.ZipFile(file) as archive:
+        parts = (each for each in archive.infolist() if each.filename.endswith("/data.pkl"))
+        if (part := next(parts, None)) is None:
+            raise ValueError("it is an archive, but not one of torch's")
+        if not part.CRC:  # as after `torch.serialization.set_crc32_options(False)`
+            del part.CRC
+        rehearsal = _Rehearsal(io.BytesIO(archive.read(part)))
+    file.seek(0)
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    rehearsal.load()
+
+    def stand_in(name: str) -> type:
+        container = rehearsal.kinds.get(name, _Inert).filled_as
+        return type("Plain", (), {"__new__": lambda *_: container()}) if container else _Inert
+
+    return [(stand_in(name), name) for name in named]
 
 
 def examine(path: str, devices: int | None) -> Report:
     try:
         return _report(path, files.read_checked(partial(_load, path), path), devices)
+    except _NeedsCodeError as error:
+        return Report(path, whole=None, trouble=str(error))
     except Exception as error:  # a file may hold anything
         return Report(path, trouble=str(error) or repr(error))
 
@@ -65,18 +110,14 @@ def _load(path: str) -> Any:
     filesystem, inner_path = fsspec.core.url_to_fs(path)
     with filesystem.open(inner_path) as file:
         is_zip = zipfile.is_zipfile(file)
-        file.seek(0)
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
-        stand_ins: list[Any] = [
-            (_InertDict if n.lower().endswith("dict") else _Inert, n) for n in named
-        ]
-        file.seek(0)
         maps = is_zip and "local" in filesystem.protocol  # so the file need not fit in memory
         try:
-            with torch.serialization.safe_globals(stand_ins):
+            with torch.serialization.safe_globals(_stand_ins(file) if is_zip else []):
+                file.seek(0)
                 return torch.load(inner_path if maps else file, "cpu", weights_only=True, mmap=maps)
         except pickle.UnpicklingError:  # whose message advises to run the file's code
-            raise ValueError("it cannot be read without running code that it names") from None
+            kind = _NeedsCodeError if is_zip else ValueError
+            raise kind("it cannot be read without running code that it names") from None
 
 
 def _report(path: str, checkpoint: files.Checkpoint, devices: int | None) -> Report:
