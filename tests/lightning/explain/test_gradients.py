@@ -46,6 +46,31 @@ class Mends(Net):
             parameter.grad.nan_to_num_()
 
 
+class Reads(Normed):
+    def on_before_optimizer_step(self, optimizer):
+        self.log("norm", torch.stack([p.grad.norm() for p in self.a.parameters()]).norm())
+
+
+class TwoOptimizers(Net):
+    def build(self):
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(layer.parameters(), 0.1) for layer in (self.a, self.b)]
+
+
+class Spoilt(Net):
+    def build(self):
+        for parameter in self.parameters():
+            parameter.data.fill_(math.nan)
+
+
 class Masked(Net):
     def build(self):
         self.mask = nn.Parameter(torch.tensor([0, -math.inf]))
@@ -133,6 +158,30 @@ def test_training_goes_on_but_spoilt_weights_replace_no_checkpoint(
 def test_a_parameter_that_is_meant_to_be_infinite_is_saved(pools, tmp_path):
     _, said, _, _ = pools(2).run(fit, tmp_path, Masked, {}, (), (), {}, {"save_last": True})[0]
     assert not said and torch.load(tmp_path / "last.ckpt")["global_step"] == 6
+
+
+def test_a_fit_that_begins_with_spoilt_weights_replaces_no_checkpoint(pools, tmp_path):
+    torch.save({"good": True}, tmp_path / "last.ckpt")
+    keeper = {"save_last": True, "enable_version_counter": False}
+    pools(2).run(fit, tmp_path, Spoilt, {}, (), (), {}, keeper)
+    assert "good" in torch.load(tmp_path / "last.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("model", "options"), [(Reads, {}), (Normed, {}), (Normed, {"shard_gradients": True})]
+)
+def test_a_skipped_step_passes_hooks_that_read_gradients_and_clipping_by_value(
+    pools, tmp_path, model, options
+):
+    clips = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
+    want = pools(2).run(fit, tmp_path, model, options, (), (2, 4), clips)[0][0]
+    got = pools(2).run(fit, tmp_path, model, options | {"nonfinite": "skip"}, BAD, (), clips)[0][0]
+    assert_replicas_match([got], want, 0)
+
+
+def test_a_second_optimizer_does_not_blame_a_rank_with_good_samples(pools, tmp_path):
+    _, said, _, _ = pools(2).run(fit, tmp_path, TwoOptimizers, {"nonfinite": "skip"}, [9])[0]
+    assert said and all("on rank 1. Rank 1 had the samples 9, 11." in each for each in said)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ class Events:
     def __init__(self, comm: Communicator, options: Options) -> None:
         self._comm, self._options = comm, options
         self.origin: Origin | None = None  # without a Trainer, each reduction counts as a step
-        self.found: dict[Origin, list[str]] = {}  # on this rank, and not yet reported
+        self.found: dict[Origin, list[str]] = {}  # on this rank
         self.collect: Callable[[], None] = lambda: None  # waits for what a device has yet to tell
         self._count = self._first = self._last = 0
 
@@ -50,7 +50,7 @@ class Events:
 
     def note(self, origin: Origin, parameter: str) -> None:
         self.found.setdefault(origin, []).append(parameter)
-        if len(self.found) > _MOST_STEPS:  # nobody asks under a scaler, which expects overflows
+        if len(self.found) > _MOST_STEPS:  # only `warn` takes them out
             del self.found[next(iter(self.found))]
 
     def warn(self, weights: Sequence[Tensor]) -> None:
@@ -69,7 +69,7 @@ class Events:
     def describe(self, origin: Origin, reduced: list[str]) -> str:
         """A collective, about one step. These parameters' gradients ended up not finite."""
         self.collect()
-        mine = self.found.pop(origin, [])
+        mine = self.found.get(origin, [])  # which another optimizer's step may ask for again
         ranks = self._gather({origin: mine} if mine else {})
         # No bucket has seen it if it is sparse, or overflowed in the sum, or came under Adasum.
         ranks = ranks or self._gather({origin: reduced} if reduced else {})

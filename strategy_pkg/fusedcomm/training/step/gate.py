@@ -47,8 +47,8 @@ class Gate:
         self._statistics = self._statistics or Statistics(self._module)
 
     @torch.no_grad()
-    def judge(self, optimizer: Optimizer) -> None:
-        """Between the reduction and the update."""
+    def judge(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+        """Between the reduction and the update. Returns the gradients that it has taken away."""
         assert self._events.origin is not None and self._statistics is not None
         parameters, scattered = trainable_parameters(optimizer), ScatteredStep.of(optimizer)
         shards = [scattered.norm()] if scattered else []
@@ -64,17 +64,18 @@ class Gate:
             fetched = bad.to(HOST, non_blocking=True, copy=True)
             self._unread.append(_Verdict(self._events.origin, fetched, streams.mark([device])))
             self.settle(_LAG)
-            return
+            return []
         self.settle()
         if not bad:
-            self._events.found.clear()  # the program has mended those itself
-            return
+            return []
         as_in_backward = [*self._module.named_parameters()][::-1]
         names = not_finite({name: parameter.grad for name, parameter in as_in_backward})
+        taken: list[tuple[Tensor, Tensor]] = [(p, p.grad) for p in parameters if p.grad is not None]
         optimizer.zero_grad(set_to_none=True)  # with which optimizers leave a parameter alone
         if scattered:
             scattered.discard()
         self._refuse(self._events.origin, names)
+        return taken
 
     def settle(self, unread: int = 0) -> None:
         """Acts on all but so many of the latest verdicts."""
