@@ -8,7 +8,9 @@ import torch
 
 from tests.support.programs import ROOT, run
 
-_COMMAND = r"(?:[A-Z_]+=\S+ )*(?:make|python|torchrun|mpirun|pip install|fusedcomm doctor)\b"
+_COMMAND = (
+    r"(?:[A-Z_]+=\S+ )*(?:make|python|torchrun|mpirun|pip install|fusedcomm (?:doctor|status))\b"
+)
 _SET_UP = "make train"  # first, since it makes the clone's environment
 # Commands with a place for the reader's own words, and what runs them with some put in.
 _PATTERNS = {
