@@ -37,6 +37,8 @@ MIXED = [
     (("gathered",), "shuffled", (2, 4)),
     (("teacher", "counter"), "shuffled", (4, 2)),
     (("teacher", "sum"), "shuffled", (2, 3)),
+    (("teacher", "accumulation"), "shuffled", (2, 4)),
+    (("counter", "accumulation"), "shuffled", (1, 2)),
     (("some without loss", "accumulation"), "shuffled", (3, 2)),
     (("adasum", "dropout"), "shuffled", (4, 2)),
     (("adasum", "norm"), "shuffled", (3, 2)),
@@ -290,7 +292,15 @@ def test_accumulated_batches_move_to_new_devices_whole(resumes):
     leg = partial(Leg, options={"accumulate_grad_batches": 2})
     chain = resumes.chain(Sums, leg(2, BATCH, 4), leg(4, BATCH, 7), leg(4))
     chain.assert_exact()
-    assert [[len(b) for _, step, b in rank.seen if step == 4] for rank in chain.last] == [[4]] * 4
+    assert [[len(b) for _, step, b in rank.seen if step == 7] for rank in chain.last] == [[4]] * 4
+
+
+def test_a_piece_without_a_loss_gets_the_warning(resumes):
+    case = Case(
+        ("some without loss",), "shuffled", at=4, sizes=(2, 3), strategy={"split_batches": True}
+    )
+    (warning,) = drawn.resume(resumes, case).warnings
+    assert "returned no loss for a batch that was cut" in warning
 
 
 class SeedsByRank(Base):

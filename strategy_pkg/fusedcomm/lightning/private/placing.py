@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
 from torch.optim import LBFGS
+from torchmetrics import Metric
 
 from fusedcomm._torch_private import ignored_by_ddp
 from fusedcomm.comm.gather import allgather_object
@@ -16,6 +18,20 @@ from fusedcomm.lightning.ranks.cutting import rows_of
 from fusedcomm.lightning.ranks.place import as_process
 from fusedcomm.lightning.ranks.placement import Placement, describe, spread, what_differs
 from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, has_dropout, has_own_statistics
+from fusedcomm.lightning.state.digests import digest
+
+_LATE_CHANGE = (
+    "The module began to change between accumulated batches, which ran side by side until that "
+    "was seen."
+)
+
+
+def _state(module: nn.Module) -> int:
+    """Without its buffers, which have a warning of their own."""
+    metrics = {each for m in module.modules() if isinstance(m, Metric) for each in m.modules()}
+    tables = (vars(layer) for layer in module.modules() if layer not in metrics)
+    own = [v for table in tables for v in table.values() if isinstance(v, Tensor | int | float)]
+    return digest([own, list(module.parameters())])
 
 
 def to_device(trainer: Any, batch: Any) -> Any:
@@ -30,7 +46,9 @@ class Placing:
     def __init__(self, run: Run) -> None:
         self.run, self.trainer = run, run.trainer
         self.cuts_exactly: bool | None = None  # as far as one trial can tell
-        self.said = False
+        self.said = self.in_order = self.postponed = False
+        self.steps = 0
+        self.state: int | None = None  # of the module, at the start of a step that runs in order
         self.normalises = has_own_statistics(run.module)
         found = {RANDOM: has_dropout(run.module), STATISTICS: self.normalises}
         run.traits |= {trait for trait, holds in found.items() if holds}
@@ -52,6 +70,30 @@ class Placing:
             return placement
         abreast = 1 if split is False and self.noisy else self.trainer.accumulate_grad_batches
         return spread(placement, abreast, split, partial(self.may_cut, batch), may_postpone)
+
+    def may_postpone(self, offset: int) -> bool:
+        """A collective, before this batch of an accumulation.
+
+        Batches can run side by side only if the module is the same for each of them. To see that,
+        steps 0, 1, 2, 4, 8 and so on run theirs in order.
+        """
+        run = self.run
+        spare = run.ranks.size < run.comm.size and self.trainer.accumulate_grad_batches > 1
+        if self.in_order or not spare:
+            return False
+        if offset == 0:
+            looks, self.steps = self.steps & (self.steps - 1) == 0, self.steps + 1
+            self.state, self.postponed = (
+                _state(run.module) if looks else None,
+                self.postponed or not looks,
+            )
+            return not looks
+        if self.state is not None:
+            changed = _state(run.module) != self.state
+            if any(allgather_object(run.comm, changed, "accumulated batches")):
+                self.in_order, self.said = True, False
+                run.notices.add([_LATE_CHANGE] * self.postponed)
+        return False
 
     def meets(self) -> bool:
         return must_meet(self.run) or self.searches()
@@ -81,10 +123,15 @@ class Placing:
         )
         return module.training_step(*kwargs.values())
 
-    def say(self, placement: Placement) -> None:
+    def say(self, batch: Any) -> None:
+        """Of the usual step."""
         if not self.said:
-            refused = ", since cutting a batch would change its loss" * (self.cuts_exactly is False)
-            self.run.notices.say(describe(placement, refused))
+            placement, why = self.choose(batch, not self.in_order), ""
+            if self.cuts_exactly is False:
+                why = ", since cutting a batch would change its loss"
+            elif self.in_order:
+                why = ", since the module changes between accumulated batches"
+            self.run.notices.say(describe(placement, why))
         self.said = True
 
     def inexact(self, placement: Placement) -> list[str]:

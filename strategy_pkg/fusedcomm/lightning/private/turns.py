@@ -30,6 +30,9 @@ from fusedcomm.training.step.adasum import AdasumStep
 
 _START, _ZERO, _END = "on_train_batch_start", "on_before_zero_grad", "on_train_batch_end"
 _MET = "Code that runs in turns has communicated, and met the other devices but not their ranks."
+_SKIPPED = (
+    "A step returned no loss for a batch that was cut or joined, and so left out other samples."
+)
 _TRANSFERS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 
 
@@ -49,7 +52,7 @@ class Turns:
         self.steps, self.placing = run.trainer.strategy.steps, Placing(run)
         self.placement = Placement(run.ranks.size, run.comm.size)
         self.loaded: dict[int, Any] = {}  # this round's batches so far, by their items
-        self.rounds, self.warned = 0, False
+        self.rounds = 0
         self.sample: Any = None  # the first batch, for the trials
         self.blank: Any = None  # a batch without rows, for the hooks of a device that has none
         self.blank_output: Any = None
@@ -102,15 +105,14 @@ class Turns:
         self.warn()
 
     def warn(self) -> None:
-        """A collective the first time."""
+        """A collective."""
         notices = self.run.notices
         if self.rounds:
             if self.probes:
                 same_bits.review(self.run)
             notices.add(self.placing.inexact(self.placement) if self.probes else ())
             notices.add(sorted(self.ranks.inexact - self.run.harmless()))
-            notices.warn(together=not self.warned)
-            self.warned = True
+            notices.warn(together=self.probes or self.loop.batch_progress.is_last_batch)
 
     @property
     def probes(self) -> bool:
@@ -138,12 +140,10 @@ class Turns:
                 lent = broadcast_object(comm, sample, have.index(True), "the first batch")
                 sample = lent if sample is None else sample
             self.sample, self.blank = sample, emptied(sample)
-        begins = index % self.trainer.accumulate_grad_batches == 0
-        if begins or self.placement.abreast == 1:
-            # Hooks that read the outputs of a postponed batch are shown an earlier one's.
-            may_postpone = begins and (self.rounds > 0 or not self.hooked[_END])
-            self.placement = self.placing.choose(self.sample, may_postpone)
-            self.placing.say(self.placement)
+        offset = index % self.trainer.accumulate_grad_batches
+        if (begins := offset == 0) or self.placement.abreast == 1:
+            self.placement = self.placing.choose(self.sample, self.placing.may_postpone(offset))
+            self.placing.say(self.sample)
         self.in_step = batch.in_step
         own_gradients = self.ranks.gradients
         if begins:
@@ -276,6 +276,8 @@ class Turns:
                         logs.output = turn.output if turn.share and not last else logs.output
                 finally:
                     run.acts_as, logs.is_latest = None, True
+                if self.placement.mode != "whole" and self.steps.skipped:
+                    run.notices.add([_SKIPPED])
         if not joined and run.communicates.get("training_step"):
             run.notices.add([_MET])
 
@@ -322,6 +324,7 @@ class Turns:
             else:
                 self.end_apart(real[1:], logs)
         if self.hooked[_END] and self.ranks.size < self.run.comm.size:
+            # Hooks that read the outputs of a postponed batch are shown an earlier one's.
             postponed = bool(self.placement.abreast > 1 and self.loop._should_accumulate())
             output = self.blank_output if postponed and self.blank_output else output
             self.blank_output = emptied(output)

@@ -23,7 +23,9 @@ class Notices:
             rank_zero_info(f"fusedcomm: {'; '.join(parts)}")
 
     def warn(self, together: bool) -> None:
-        """`together` makes it a collective. Otherwise it has only rank 0's reasons."""
+        """`together` makes it a collective. Otherwise the other ranks' reasons wait for one."""
+        if not together and self._comm.rank != 0:
+            return
         reasons, self._waiting = list(self._waiting), {}
         if together:
             everyone = allgather_object(self._comm, reasons, "resuming")
