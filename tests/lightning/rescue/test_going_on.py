@@ -1,5 +1,6 @@
 """Under `min_ranks` the survivors of a death finish the fit in the same processes."""
 
+import atexit
 import csv
 import os
 import signal
@@ -57,7 +58,13 @@ class Initialises(Base):
             self.a.weight.data.fill_(0.1)
 
 
+class Accumulates(Base):
+    def callbacks(self):
+        return [*super().callbacks(), pl.callbacks.GradientAccumulationScheduler({1: 2})]
+
+
 CASES = {
+    "a scheduled accumulation": (Accumulates, Death("on_after_backward", 7), leg_of(2)),
     "weights that a hook initialises": (Initialises, BACKWARD, leg_of(2)),
     "in backward": (Base, BACKWARD, leg_of(3)),
     "rank 0": (Base, Death("on_before_optimizer_step", 5, (0,)), leg_of(3)),
@@ -139,6 +146,26 @@ def test_a_stuck_rank_is_left_behind_and_ends_without_writing(rescues, monkeypat
         assert pool.outcomes([rank], limit=20)[0].kind == "died"
     rescues.compared(Base, left, Leg(leg.size)).assert_exact()
     assert f"rank {rank} did not answer" in left[0].said and not rescues.files()
+
+
+def fits_and_exits(rank, *arguments):
+    atexit._clear()  # pytest's
+    mortal.fit(rank, *arguments)
+    atexit._run_exitfuncs()
+
+
+def test_a_stuck_rank_that_never_wakes_ends_with_the_survivors(rescues, monkeypatch):
+    monkeypatch.setattr(meeting, "GRACE_SECONDS", 0.3)
+    death = Death("on_after_backward", 4, (0,), "SIGSTOP")
+    with Pool(2, timeout=2) as pool:
+        pool.start(fits_and_exits, Base, leg_of(2, timeout=2), rescues.folders, death)
+        assert pool.outcomes([1]) == [None] and pool.outcomes([0], limit=10)[0].kind == "died"
+
+
+@pytest.mark.parametrize("leg", [Leg(2), leg_of(2)], ids=["rescue", "min_ranks"])
+def test_the_others_get_an_exceptions_place(rescues, leg):
+    other, _ = rescues.crash(Base, replace(BACKWARD, way="raise"), leg)
+    assert "it raised ArithmeticError (" in other.message and "mortal.py, line" in other.message
 
 
 class Tested(Base):

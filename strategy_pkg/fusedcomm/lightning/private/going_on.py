@@ -1,5 +1,6 @@
 """Under `min_ranks`: runs the fit again in the survivors, as a resume from their snapshot."""
 
+import atexit
 import csv
 import gc
 import logging
@@ -16,6 +17,7 @@ from typing_extensions import override
 
 from fusedcomm.comm import Fault
 from fusedcomm.comm.memory import HOST
+from fusedcomm.lightning.explain.failures import describe
 from fusedcomm.lightning.mixins import extend, overriding
 from fusedcomm.lightning.private.elastic import under_torchrun
 from fusedcomm.lightning.private.names import Base, lightning
@@ -25,6 +27,8 @@ from fusedcomm.lightning.state import own_state, plain
 from fusedcomm.training.state import broadcast_object
 
 _log = logging.getLogger(__name__)
+# These expect the Trainer's own setting, and put theirs in its place as an epoch starts.
+_SET_ACCUMULATION = "GradientAccumulationScheduler", "StochasticWeightAveraging"
 
 
 def wants_to_survive(trainer: Any) -> bool:
@@ -64,8 +68,12 @@ def _goes_on(trainer: Any, survival: Survival, error: Exception) -> bool:
     strategy = trainer.strategy
     fault = loss_behind(error, strategy.comm) if dist.is_initialized() else None
     survival.keep(strategy.rescue, trainer.global_step)
-    _abort(strategy, fault or f"it raised {type(error).__name__}")
+    _abort(strategy, fault or f"it raised {describe(error)}")
+    before = survival.meetings.members
     if fault is not None and not (refusal := survival.regroup(fault)):
+        lost = {at for at, rank in enumerate(before) if rank not in survival.meetings.members}
+        if strategy.watch is not None:  # one that never wakes would keep the job from ending
+            atexit.register(strategy.watch.roster.act, "SIGKILL", lost)
         return True
     if fault is not None:
         _log.error("fusedcomm: rank %d cannot go on, since %s", survival.meetings.rank, refusal)
@@ -97,6 +105,7 @@ class Beginning:
         self.trainer, self.epochs = trainer, trainer.fit_loop.max_epochs
         stock = [c for c in trainer.callbacks if _is_stock(c)]
         self.callbacks = [(each, plain.copy_containers(dict(vars(each)))) for each in stock]
+        self.accumulated = trainer.accumulate_grad_batches
         self.notes: Any = None
 
     def note(self, run: Run) -> None:
@@ -152,6 +161,9 @@ class Beginning:
     def reset_loops(self) -> None:
         trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
         trainer.fit_loop.max_epochs, trainer.should_stop = self.epochs, False
+        kinds = {kind.__name__ for each, _ in self.callbacks for kind in type(each).__mro__}
+        if kinds.intersection(_SET_ACCUMULATION):
+            trainer.accumulate_grad_batches = self.accumulated
         trainer.num_sanity_val_steps, loop.turns, loop.busiest = 0, None, None
         loop.val_loop.made_for, loop.val_loop.in_turns = None, False
         for results in loop._results, loop.val_loop._results:

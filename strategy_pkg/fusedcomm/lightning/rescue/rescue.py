@@ -18,6 +18,7 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from fusedcomm.comm.gather import allgather_object
 from fusedcomm.lightning.checkpoint import files
+from fusedcomm.lightning.explain.failures import describe
 from fusedcomm.lightning.rescue.choosing import Read, awaits_end_hooks, choose
 from fusedcomm.lightning.rescue.folder import File, Progress, RescueFolder
 from fusedcomm.lightning.rescue.host import Host
@@ -29,6 +30,7 @@ from fusedcomm.lightning.resume.record import Record
 from fusedcomm.lightning.resume.run import Run
 from fusedcomm.lightning.state.finite import finite_parameters, not_finite
 from fusedcomm.training.state import broadcast_object
+from fusedcomm.training.step.gate import NotFiniteError
 
 _log = logging.getLogger(__name__)
 _LABEL = "the rescue folder"
@@ -152,11 +154,12 @@ class Rescue:
         """Never raises. `together` says that all ranks have stopped at the same place."""
         if self._watch is None or (self._survivors and isinstance(cause, Exception)):
             return
-        if not together:  # or the other hosts would wait for this rank before they write
-            self._comm.abort(f"it raised {type(cause).__name__}")
-        elif self.is_good_place and not self._run.trainer.should_stop:
-            with suppress(Exception):  # the one before is still there
-                self._take()
+        if together:
+            if self.is_good_place and not self._run.trainer.should_stop:
+                with suppress(Exception):  # the one before is still there
+                    self._take()
+        elif not isinstance(cause, NotFiniteError):  # which all ranks raise
+            self._comm.abort(f"it raised {describe(cause)}")  # or other hosts would wait to write
         self.write()
 
     def write(self) -> None:
