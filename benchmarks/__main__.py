@@ -26,10 +26,11 @@ def main() -> None:
         "--models", nargs="*", default=models, help="such as mlp+bf16, on the first --ranks"
     )
     parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--launches", type=int, default=steps.LAUNCHES, help="of each model")
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
     args = parser.parse_args()
-    if args.turns < 2 or min(args.sizes) < 4:
-        parser.error("--turns must be at least 2, and --sizes at least 4")
+    if args.turns < 2 or args.launches < 1 or min(args.sizes) < 4:
+        parser.error("--turns must be at least 2, --launches 1, and --sizes 4")
     for model in args.models:
         read_case(model)
 
@@ -39,7 +40,7 @@ def main() -> None:
         for ranks in (args.ranks if args.collectives else [])
         for row in collectives.run(ranks, turns=args.turns, **choices)
     ]
-    trained = [steps.run(model, args.ranks[0], args.turns) for model in args.models]
+    trained = [steps.run(model, args.ranks[0], args.turns, args.launches) for model in args.models]
     tables = report.collectives_table(timed) + "\n" + report.steps_table(trained)
     print(tables)
     args.out.mkdir(parents=True, exist_ok=True)

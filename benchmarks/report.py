@@ -49,7 +49,8 @@ def plot_collectives(collectives: list[Row], path: Path) -> None:
     colours: dict[str, str] = {}
     for number, name in enumerate(names, 1):
         axes, cases = figure.add_subplot(rows, 3, number), [r for r in first if r["name"] == name]
-        for who in dict.fromkeys(who for row in cases for who in row["seconds"]):
+        everyone = dict.fromkeys(who for row in cases for who in row["seconds"])
+        for who in (each for each in everyone if "beside" not in each):
             points = [
                 (r["bytes"], r["seconds"][who]["median"] * 1e6)
                 for r in cases

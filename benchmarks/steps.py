@@ -86,8 +86,8 @@ class Timed(LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-4, fused=self._fused or None)
 
 
-def run(workload: str, ranks: int, turns: int) -> dict[str, Any]:
-    groups = [[*CONTENDERS]] * LAUNCHES
+def run(workload: str, ranks: int, turns: int, launches: int) -> dict[str, Any]:
+    groups = [[*CONTENDERS]] * launches
     if workload.startswith("gpt2"):  # its steps are long, and each contender takes over 4 GB
         main = ["fusedcomm", "fusedcomm, shard_gradients", TUNED, ALONE]
         groups = [main, [who for who in CONTENDERS if who not in main]]

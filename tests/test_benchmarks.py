@@ -6,11 +6,10 @@ from benchmarks import collectives, steps
 from tests.support.programs import forked
 
 
-def test_every_contender_is_checked_timed_and_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "LAUNCHES", 1)  # more only steady the figures
-    choices = ["--ranks", 2, "--sizes", 2**17, "--dtypes", "float32", "--models", "cnn"]
+def test_every_contender_is_checked_timed_and_reported(tmp_path):
+    choices = ["--ranks", 2, "--sizes", 2**17, "--dtypes", "float32", "--models", "cnn+accumulated"]
     names = [name for name in collectives.NAMES if name != "fused"]
-    choices += ["--collectives", *names, "--turns", 2, "--out", tmp_path]
+    choices += ["--collectives", *names, "--turns", 2, "--launches", 1, "--out", tmp_path]
     table = forked("-m", "benchmarks", *choices)
     results = json.loads((tmp_path / "results.json").read_text())
     assert [row["name"] for row in results["collectives"]] == names

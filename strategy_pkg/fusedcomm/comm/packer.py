@@ -9,7 +9,7 @@ from fusedcomm.comm.convert import convert
 from fusedcomm.comm.cuda.packer import DevicePacker
 from fusedcomm.comm.memory import on_device
 
-_CACHED_BYTES = 2**21  # about what a core keeps to itself
+_CACHED_BYTES = 2**23  # about a core's share of the last cache
 
 
 class HostPacker:

@@ -144,9 +144,9 @@ def test_ranks_ask_one_another_for_each_batch_only_if_their_data_may_end_apart(
 
 
 @pytest.mark.parametrize(
-    ("mib", "want"), [(62, [1, 1, 2, 4, *[6] * 9]), (24, [1, 1, 2, *[3] * 6, 2]), (4, [1] * 4)]
+    ("mib", "want"), [(62, [1, 1, 2, 4, *[6] * 9]), (15, [1, 1, 2, 3, 3, 3, 2]), (4, [1] * 4)]
 )
-def test_buckets_for_a_network_double_up_to_the_threshold_or_an_eighth(mib, want):
+def test_buckets_for_a_network_double_up_to_the_threshold_or_a_fifth(mib, want):
     parameters = [torch.empty(2**18, device="meta") for _ in range(mib)]
     plan = plan_buckets(parameters, range(mib), threshold_mb=6, first_mb=1)
     assert [len(bucket) for bucket in plan] == want

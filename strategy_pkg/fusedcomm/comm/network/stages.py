@@ -34,7 +34,7 @@ from fusedcomm.comm.tree import Joins, Order
 
 Steps = Iterator[None]  # work that pauses, at most twice, while its data is on the wire
 
-_SHARD_BYTES = 2**19
+_SHARD_BYTES = 2**20
 _LAG = 2
 _KEPT_BYTES = 64 * 2**20
 

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -65,6 +66,7 @@ class NetworkTransport(Transport):
         self._watchdog = Watchdog(host, wire, rank, job_ranks, timeout)
         self._messages = Messages(host, wire, self._watchdog, rank, job_ranks, timeout)
         self._worker = Worker("fusedcomm-hosts")
+        self._worker.submit(_never_preempt)
         self._tasks = Unfinished()
         parts = host, self._watchdog, self._messages, self._worker, self._tasks
         self._close = weakref.finalize(self, _close, os.getpid(), *parts)
@@ -125,6 +127,7 @@ class NetworkTransport(Transport):
         arguments = store, self.rank, len(self.job_ranks), min(self.timeout, _CONNECT_SECONDS)
 
         def make() -> None:
+            _never_preempt()  # which gloo's thread inherits
             try:
                 made.set_result(Wire(*arguments, address))
             except Exception as error:
@@ -179,6 +182,17 @@ class NetworkTransport(Transport):
         claims = [bytearray(int(size)) for size in sizes]
         self._stages.allgather([[as_tensor(one)] for one in claims], [as_tensor(mine)])
         return _core.compare_claims(call, list(map(bytes, claims)), self.job_ranks)
+
+
+def _never_preempt() -> None:
+    """Has this thread wait for its turn on a busy core, and then do more at once.
+
+    gloo's thread also spins while a sender holds a connection's lock, and would waste a whole time
+    slice whenever it woke up in that sender's place.
+    """
+    with suppress(OSError):  # a sandbox may forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _close(

@@ -29,11 +29,11 @@ def plan_buckets(
     Backward usually reaches the last parameters first. The plan depends on the model alone, and
     never on the order that a run observed, so every run and every rank makes the same one.
 
-    From `first_mb`, buckets double up to an eighth of the whole. A wire would run dry while a
-    larger one fills, and still be busy with it long after backward.
+    From `first_mb`, buckets double up to a fifth of the whole. A wire would run dry while a
+    larger one fills, and more calls would take time from backward.
     """
     members = sorted(members, reverse=True)
-    eighth = sum(parameters[index].nbytes for index in members) / 8
+    fifth = sum(parameters[index].nbytes for index in members) / 5
     limit, planned = 0.0, 0
     plan: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
@@ -43,7 +43,7 @@ def plan_buckets(
         bucket, size = filling.get(kind, ([], 0))
         if not bucket or size + parameter.nbytes > limit:
             bucket, size = [], 0
-            limit = min(threshold_mb * 2**20, max(first_mb * 2**20, min(planned, eighth)))
+            limit = min(threshold_mb * 2**20, max(first_mb * 2**20, min(planned, fifth)))
             plan.append(bucket)
         planned += parameter.nbytes
         bucket.append(index)
