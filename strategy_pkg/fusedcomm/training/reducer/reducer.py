@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from fusedcomm.training.reducer import diagnoses
+from fusedcomm.training.reducer import diagnoses, heap
 from fusedcomm.training.reducer.backward_pass import BackwardPass
 from fusedcomm.training.reducer.buckets import Scale
 from fusedcomm.training.reducer.events import Events, Origin
@@ -102,6 +102,7 @@ class Reducer:
                 self._flags[index] = known.get(parameter, USED) & USED
             if parameter.is_floating_point() or parameter.is_complex():
                 self._add_hooks(index, parameter)
+        heap.keep_room_for(self._parameters[index] for index in self._large)
 
     @contextmanager
     def reducing(self, active: bool) -> Iterator[None]:
