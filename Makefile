@@ -21,7 +21,7 @@ NATIVE := $(BUILD)/compiled
 # Shows what a command has printed only if it fails.
 QUIETLY := >$(VENV)/fusedcomm.log 2>&1 || { cat $(VENV)/fusedcomm.log; exit 1; }
 
-.PHONY: train test test-torch test-hydra soak manual-check chaos stress bench wheel install lint format clean FORCE
+.PHONY: train test test-slow test-torch test-hydra soak manual-check chaos stress bench wheel install lint format clean FORCE
 .NOTPARALLEL:
 
 train: $(VENV)/fusedcomm-train $(NATIVE)
@@ -30,14 +30,17 @@ train: $(VENV)/fusedcomm-train $(NATIVE)
 
 # Three files at a time, since tests spend much of theirs waiting. A file keeps its pools of ranks.
 test: install
-	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 # The suite in an environment of its own: make test-torch TORCH=2.11
 test-torch:
 	@test -n '$(TORCH)' || { echo 'Name a release, as in: make test-torch TORCH=2.11'; exit 2; }
 	test -d build/torch-$(TORCH) || $(PYTHON) -m venv build/torch-$(TORCH)
 	build/torch-$(TORCH)/bin/python -m pip install --quiet 'torch==$(TORCH).*'
-	$(MAKE) test VENV=build/torch-$(TORCH)
+	$(MAKE) test test-slow VENV=build/torch-$(TORCH)
 
 # The tests of the config group, with another Hydra ahead of the installed one.
 HYDRA ?= 1.4.0rc3

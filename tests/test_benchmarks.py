@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from benchmarks import collectives, steps
 from tests.support.programs import forked
 
 
+@pytest.mark.slow
 def test_every_contender_is_checked_timed_and_reported(tmp_path):
     choices = ["--ranks", 2, "--sizes", 2**17, "--dtypes", "float32", "--models", "cnn+accumulated"]
     names = [name for name in collectives.NAMES if name != "fused"]

@@ -127,6 +127,7 @@ def test_init_joins_a_running_trainer(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+@pytest.mark.slow
 def test_the_horovod_style_example_learns(launcher, tmp_path):
     script = [ROOT / "examples" / "horovod_style.py", "--epochs=2"]
     if launcher == "torchrun":
@@ -141,6 +142,7 @@ def test_the_horovod_style_example_learns(launcher, tmp_path):
     assert float(re.findall(r"on 2 ranks: test accuracy (\S+)", done.stdout)[1]) > 0.85
 
 
+@pytest.mark.slow
 def test_the_scaling_example_prints_a_table_and_draws_a_plot(tmp_path):
     options = f"--ranks 2 --rates 0.02 --seeds 1 --epochs 1 --plot {tmp_path / 'plot.png'}"
     table = forked(ROOT / "examples/adasum_scaling.py", *options.split())

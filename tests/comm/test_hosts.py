@@ -59,6 +59,7 @@ def test_training_with_adasum_matches_one_host(spread):
 HOSTS = {hosts: on_hosts(hosts) for hosts in ("aabb", "aab")}
 
 
+@pytest.mark.slow
 def test_a_job_resumes_on_other_hosts(pools, tmp_path):
     def over(hosts):
         return Resumes(pools, tmp_path, env=HOSTS[hosts])
@@ -89,7 +90,7 @@ def test_adasum_equals_the_one_host_result(pools):
 
 
 def reduce_many_chunks(rank):
-    comm, count = world_communicator(), 3_500_003
+    comm, count = world_communicator(), 7_000_003
     ramp = torch.arange(count) % 1001
     shared = comm.allocate(count, torch.float32, torch.device("cpu"))
     for tensor in shared, torch.empty(count, dtype=torch.int32):
@@ -119,6 +120,7 @@ def test_named_ops_are_negotiated_between_hosts(pools):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.slow
 def test_a_rank_killed_in_a_lightning_run_is_named_and_no_process_stays(victim, tmp_path):
     # This returns only when every process that holds the job's output has ended by itself.
     python(ROOT / "tests/apps/doomed.py", victim, tmp_path, cwd=tmp_path, succeeds=False, limit=90)

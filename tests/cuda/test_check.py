@@ -48,6 +48,7 @@ def test_each_file_of_gpu_tests_is_in_one_part():
     assert all((ROOT / word).exists() for word in named if word.endswith(".py"))
 
 
+@pytest.mark.slow
 def test_a_failure_is_printed_although_a_later_test_outlasts_the_part(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(check, "GRACE_SECONDS", 0.1)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")

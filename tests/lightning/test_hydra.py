@@ -78,6 +78,7 @@ def test_a_config_saved_on_windows_gives_the_same_run(tmp_path):
     assert strategy_of(folder).options == strategy_of(APP).options
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_has_its_own_world_and_one_folder(tmp_path):
     sweep = ["-m", "+strategy=fusedcomm", "strategy.compression=bf16", "trainer.devices=2,3"]
     output = python(APP / "app.py", *sweep, "hydra.sweep.dir=sweep", cwd=tmp_path)
@@ -97,6 +98,7 @@ def test_train_py_runs_without_the_strategy_and_is_quiet_beside_an_earlier_run(t
     assert lines_of(output) == ["Training on cpu: 0 GPUs are visible and 1 needed."]
 
 
+@pytest.mark.slow
 def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
     """A small GPT-2 in a folder takes the place of the one that would be downloaded."""
     text, folder = tmp_path / "mon texte.txt", tmp_path / "model"
@@ -121,6 +123,7 @@ def test_a_language_model_is_fine_tuned_on_a_text_file(tmp_path):
     assert loss < math.log(4) / 4  # far better than a guess
 
 
+@pytest.mark.slow
 def test_the_main_job_learns_on_8_ranks_and_continues_on_3(tmp_path):
     """Every epoch ends with a comparison of the ranks' weights, so success implies they match."""
 

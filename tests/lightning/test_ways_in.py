@@ -74,6 +74,7 @@ def test_slurm_gives_the_ranks(ddp, tmp_path):
     assert_replicas_match(results(tmp_path)[0], ddp)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_killed_rank_and_loses_nothing(ddp, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     output = python(

@@ -8,7 +8,7 @@ from fusedcomm.lightning.ranks.placement import hosted
 
 # Leaves, elements and dtype. The longest takes several chunks between hosts.
 SUMS = [(4, 1, torch.float32), (7, 1001, torch.bfloat16), (13, 50, torch.complex64)]
-SUMS += [(11, 1_700_003, torch.float32), (8, 77, torch.float16), (5, 0, torch.float64)]
+SUMS += [(11, 3_400_003, torch.float32), (8, 77, torch.float16), (5, 0, torch.float64)]
 
 
 def pairwise_sum(terms):

@@ -162,6 +162,7 @@ def on_two_ranks(line, folder):
         yield words, environment | (slurm if task != "-" else {}), folder
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_manual_train(tmp_path):
     import examples.digits  # noqa: F401  once, for all ranks
 

@@ -191,12 +191,14 @@ def test_the_log_goes_on_without_rank_0_and_any_trainer_can_test_afterwards(resc
         assert {int(row["step"]) for row in csv.DictReader(file)} >= set(range(8))
 
 
+@pytest.mark.slow
 def test_lightnings_launcher_lets_its_ranks_go_on(tmp_path):
     said = python(ROOT / "tests/apps/survivor.py", "launched", cwd=tmp_path)
     assert "rank 1 died, and training goes on" in said and said.count("ends at step 12") == 2
     assert "Forcefully" not in said
 
 
+@pytest.mark.slow
 def test_only_one_side_of_a_cut_network_goes_on(tmp_path):
     ranks = 1, 2
     with ExitStack() as running:
