@@ -215,8 +215,6 @@ def check(pools, seed, folder):
         # The manual promises no bits for a torchmetrics object whose state is not integers.
         for key in [key for key in rows if key[1] == "error_epoch"]:
             assert math.isclose(rows.pop(key), want[1][key], rel_tol=1e-6), (key, case)
-    elif Path(start).name == "last.ckpt" and not rows and "ema" in program.callbacks:
-        return "the end"  # Lightning skips a finished fit, and so never swaps the average in
     wrong = [(k, v, want[1].get(k)) for k, v in rows.items() if repr(v) != repr(want[1].get(k))]
     wrong += [name for name, value in got.items() if digest(value) != digest(want[0][name])]
     assert not wrong, f"{wrong[:4]} from {Path(start).name}: {case}"
