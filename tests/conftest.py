@@ -5,7 +5,9 @@ import gc
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch cannot fork once autograd has seen a GPU
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # some imports ask whether there is a GPU
+if os.environ.get("FUSEDCOMM_TEST_GPU") != "1":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch cannot fork once autograd has seen a GPU
 os.environ["MPI4PY_MPIABI"] = "none"  # or every Trainer spends a second on starting MPI
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each program compiles our sources again

@@ -27,8 +27,8 @@ from fusedcomm.comm.host import HostTransport
 from fusedcomm.comm.network.transport import NetworkTransport
 from tests.cuda import needs, streams
 from tests.cuda.nccl import LikeNccl
+from tests.support.hardware import ON_GPU
 
-ON_GPU = os.environ.get("FUSEDCOMM_TEST_GPU") == "1"
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / f"emulation-{sys.implementation.cache_tag}"
 

@@ -70,7 +70,7 @@ def launch_outcomes(size, function, **options):
 
 
 def weights(model):
-    return {name: value.detach().clone() for name, value in model.state_dict().items()}
+    return {name: value.detach().to("cpu", copy=True) for name, value in model.state_dict().items()}
 
 
 def fit(size, make_model=Net, strategy=None, count=24, batch_size=2, **arguments):

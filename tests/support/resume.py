@@ -18,6 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from fusedcomm import FusedCommStrategy
+from tests.support.hardware import hardware
 from tests.support.models import Messages, Net, samples, weights
 
 # Where a leg ends. Each is a hook, and whether the program saves there or is interrupted.
@@ -170,16 +171,15 @@ def fit(rank, program, leg, folder, resumes):
         callbacks.append(stock.OnExceptionCheckpoint(folder, "saved"))
     options = {"max_epochs": 3, "precision": "64-true", "log_every_n_steps": 1, **model.options}
     options |= {"max_steps": leg.at} if leg.way == "max_steps" else {}
-    settings = model.strategy | leg.strategy
+    where, devices = hardware(rank, leg.size)
+    settings = devices | model.strategy | leg.strategy
     trainer = pl.Trainer(
-        strategy=DDPStrategy(**settings)
+        strategy=DDPStrategy(process_group_backend="gloo", **settings)
         if leg.ddp
         else FusedCommStrategy(**{"timeout": 30} | settings),
-        accelerator="cpu",
-        devices=leg.size,
         default_root_dir=folder,
         callbacks=callbacks,
-        **{"logger": (logger := Rows(folder))} | options | leg.options,
+        **{"logger": (logger := Rows(folder))} | where | options | leg.options,
     )
     start = {True: path, False: None}.get(resumes, resumes)
     with warnings.catch_warnings(record=True) as caught, contextlib.suppress(Crash, SystemExit):
