@@ -87,6 +87,10 @@ def stream(chosen):
         _thread.stream = before
 
 
+def set_stream(chosen):
+    _thread.stream = chosen
+
+
 def set_device(device):
     threads_with_a_device.add(threading.current_thread().name)
 

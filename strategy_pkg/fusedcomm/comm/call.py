@@ -54,6 +54,9 @@ class Call(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [tensor for part in (*self.inputs, *self.outputs) for tensor in part]
 
+    def compared(self, ballot: Tensor) -> "Call":
+        return Call(*self[:7], ballot)
+
     def peers(self, rank: int, size: int) -> list[int]:
         """The ranks that may be at a message's other end."""
         return [r for r in range(size) if r != rank] if self.root is None else [self.root]

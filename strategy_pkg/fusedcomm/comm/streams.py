@@ -1,7 +1,7 @@
 """Hands tensors from the caller's streams to streams of our own, and back."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,13 +22,13 @@ def mark(devices: Iterable[torch.device]) -> Marks:
     return {device: system.mark(device) for device in devices}
 
 
-def follow(marks: Marks, tensors: Iterable[Tensor] = ()) -> None:
+def follow(marks: Marks, tensors: Sequence[Tensor] = ()) -> None:
     """Orders the current streams behind the events, for work on these tensors."""
     for device, event in marks.items():
-        system.current_stream(device).wait_event(event)
-    for tensor in tensors:
-        if tensor.device in marks:
-            system.keep_for(system.current_stream(tensor.device), tensor)
+        (stream := system.current_stream(device)).wait_event(event)
+        for tensor in tensors:
+            if tensor.device == device:
+                system.keep_for(stream, tensor)
 
 
 class HomeDevice:
@@ -58,7 +58,15 @@ class OwnStreams:
         """Leaves the last of the devices current."""
         with contextlib.ExitStack() as stack:
             for device in devices:
-                if device not in self._streams:
-                    self._streams[device] = system.new_stream(device)
-                stack.enter_context(system.streams(device).stream(self._streams[device]))
+                stack.enter_context(system.streams(device).stream(self._on(device)))
             yield
+
+    def adopt(self, device: torch.device) -> None:
+        """For the rest of this thread's life."""
+        system.streams(device).set_device(device)
+        system.streams(device).set_stream(self._on(device))
+
+    def _on(self, device: torch.device) -> Any:
+        if device not in self._streams:
+            self._streams[device] = system.new_stream(device)
+        return self._streams[device]

@@ -36,6 +36,12 @@ def can_run(call: Call, tensors: Tensors) -> bool:
     )
 
 
+def _is_flat(tensor: Tensor, device: torch.device) -> bool:
+    """Whether a link can take it as it is."""
+    is_real = tensor.dtype not in _COMPLEX and not tensor.requires_grad
+    return is_real and tensor.ndim == 1 and tensor.numel() > 0 and is_one_block(tensor, device)
+
+
 class Collectives:
     def __init__(self, link: Link) -> None:
         self._link, self._device = link, link.device
@@ -44,13 +50,15 @@ class Collectives:
         )
 
     def allreduce(self, tensors: Tensors, op: Op) -> None:
+        if len(tensors) == 1 and op != "adasum" and _is_flat(tensors[0], self._device):
+            self._link.allreduce(tensors[0], op)  # every gradient bucket
+            return
         tensors = [tensor for tensor in tensors if tensor.numel()]
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
             if op == "adasum":
                 self._adasum(alike)
             elif len(alike) == 1 and is_one_block(alike[0], self._device):
-                # This is every gradient bucket, for which a FusionBuffer would only cost time.
                 self._link.allreduce(alike[0].detach().view(-1).view(dtype.to_real()), op)
             else:
                 for buffer in pieces(alike, self._device):

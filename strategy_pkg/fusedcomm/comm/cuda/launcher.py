@@ -11,6 +11,7 @@ A call starts after what the caller's stream held when it was made, and `wait` p
 stream behind it.
 """
 
+import contextlib
 import threading
 import time
 import weakref
@@ -22,8 +23,7 @@ from functools import partial
 import torch
 
 from fusedcomm._core import CommError, Fault
-from fusedcomm.comm.call import Call
-from fusedcomm.comm.cuda import system
+from fusedcomm.comm.call import Call, Tensors
 from fusedcomm.comm.cuda.ballot import NO_TURN, Ballot
 from fusedcomm.comm.cuda.collectives import Collectives
 from fusedcomm.comm.cuda.link import Link
@@ -33,6 +33,7 @@ from fusedcomm.comm.transport import Handle, Joined, Transport
 from fusedcomm.comm.worker import Task, Worker
 
 PATIENCE_SECONDS = 0.1  # for another group's call, whose ranks may be waiting for this one
+_AS_IT_IS = contextlib.nullcontext()
 
 # On each device, the latest asynchronous call of any group over NCCL.
 _last_queued = weakref.WeakValueDictionary[torch.device, Launch]()
@@ -46,7 +47,7 @@ class Launcher(ABC):
         self._collectives, self._streams = Collectives(link), OwnStreams()
         self._worker = Worker("fusedcomm-cuda")
         # Or the thread would create a context on the first GPU.
-        self._worker.submit(partial(system.streams(link.device).set_device, link.device))
+        self._worker.submit(partial(self._streams.adopt, link.device))
         self._next_turn = threading.RLock()  # keeps the host's and the link's orders the same
 
     @abstractmethod
@@ -59,16 +60,18 @@ class Launcher(ABC):
         self.monitor.close()
         self._worker.close()
 
-    def _devices(self, call: Call) -> list[torch.device]:
-        return [*{t.device for t in call.tensors()} - {self.link.device}, self.link.device]
+    def _devices(self, tensors: Tensors) -> list[torch.device]:
+        home = self.link.device
+        return [*{device for t in tensors if (device := t.device) != home}, home]
 
     def _queue(self, host: Transport, call: Call, check: Handle, ahead: Launch | None) -> Launch:
         """For the thread, which hands it over on streams of our own, and not before `ahead`."""
-        ready = mark(self._devices(call))
+        ready = mark(self._devices(tensors := call.tensors()))
 
         def work() -> None:
-            with self._streams.current(ready):
-                follow(ready, call.tensors())
+            # The thread keeps to the link's stream, since a switch costs as much as a launch.
+            with self._streams.current(ready) if len(ready) > 1 else _AS_IT_IS:
+                follow(ready, tensors)
                 call.dispatch(self._collectives)
                 launch.done = mark(ready)
 
@@ -127,7 +130,7 @@ class ChannelLauncher(Launcher):
 
     def start(self, host: Transport, call: Call, blocking: bool, previous: Launch | None) -> Launch:
         with self._next_turn:
-            check = host.start(call._replace(ballot=Ballot().tensor), False)
+            check = host.start(call.compared(Ballot().tensor), False)
             return self._queue(host, call, check, None)
 
 
@@ -153,7 +156,7 @@ class NcclLauncher(Launcher):
             return self._run(host, call, previous)
         with self._next_turn:
             ballot = Ballot(self._turn, queued=True)
-            check = _Counted(host.start(call._replace(ballot=ballot.tensor), False), ballot, call)
+            check = _Counted(host.start(call.compared(ballot.tensor), False), ballot, call)
             self._take_turn(call)
             launch = self._queue(host, call, check, _last_queued.get(self.link.device))
             self._queued = _last_queued[self.link.device] = launch
@@ -165,13 +168,13 @@ class NcclLauncher(Launcher):
         def work() -> None:
             launch.released = True
             call.dispatch(self._collectives)
-            launch.done = mark(self._devices(call))
+            launch.done = mark(self._devices(call.tensors()))
 
         # Waiting for the turn could deadlock with ranks whose threads came in the other order.
         has_turn = self._other_groups_are_done() and self._next_turn.acquire(blocking=False)
         try:
             ballot = Ballot(self._turn if has_turn else NO_TURN)
-            check = _Counted(host.start(call._replace(ballot=ballot.tensor), True), ballot, call)
+            check = _Counted(host.start(call.compared(ballot.tensor), True), ballot, call)
             if previous and not previous.released:
                 previous.wait()
             if not (ballot.unanimous() or ballot.queued()):

@@ -52,6 +52,8 @@ class Launch(Joined):
 
     def await_handover(self, seconds: float = math.inf) -> bool:
         """Whether the link has the call, or has failed. The check or the monitor keeps the time."""
+        if self.handover.finished():
+            return True
         with contextlib.suppress(CommError):
             for _ in looks(seconds, self.handover.wait):
                 if self._monitor.fault:

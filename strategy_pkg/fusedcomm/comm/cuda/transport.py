@@ -115,7 +115,7 @@ class CudaTransport(Transport):
         # A rank on its own already has the result.
         idle = len(self.job_ranks) == 1 and call.kind in ("all_reduce", "broadcast")
         if idle or self._launcher is None:
-            self._host.start(call._replace(ballot=Ballot().tensor), True)
+            self._host.start(call.compared(Ballot().tensor), True)
         if idle:
             return self._after_latest(DONE, blocking)
         launcher = self._launcher or self._open(tensors[0].device)
