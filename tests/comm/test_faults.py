@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from fusedcomm import CommError, _core
 from fusedcomm.backend.world import world_communicator
+from fusedcomm.comm.network import watchdog
 from tests.support.ranks import Pool, Raised, rank_outcomes, run_ranks
 from tests.support.transports import SIZE, on_hosts, within_and_across_hosts
 
@@ -104,6 +105,17 @@ def test_a_mismatch_is_explained_to_every_rank_and_again_by_later_calls(hosts, t
             dist.destroy_process_group()
 
     run_ranks(SIZE, body, backend=None, env=on_hosts(hosts))
+
+
+@pytest.mark.parametrize("hosts", ["aab", "abb"])
+def test_nobody_waits_for_word_from_a_host_that_is_gone(hosts, monkeypatch):
+    def body(rank):
+        dist.barrier()
+        die() if hosts[rank] == "b" else reduce()
+
+    monkeypatch.setattr(watchdog, "ANSWER_SECONDS", 1000)
+    outcomes = rank_outcomes(3, body, range(hosts.count("a")), env=on_hosts(hosts), timeout=1000)
+    assert_all_raise(outcomes, "connection to rank [12]")
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])

@@ -63,7 +63,7 @@ class NetworkTransport(Transport):
         wire = self._connect(dist.PrefixStore(exchange(secrets.token_hex(8))[0], store), address)
         self._frames = Frames(host, wire, rank, hosts)
         self._stages = Stages(Communicator(host, traced=False), wire, rank, hosts)
-        self._watchdog = Watchdog(host, wire, rank, job_ranks, timeout)
+        self._watchdog = Watchdog(host, wire, rank, job_ranks, hosts, timeout)
         self._messages = Messages(host, wire, self._watchdog, rank, job_ranks, timeout)
         self._worker = Worker("fusedcomm-hosts")
         self._worker.submit(_never_preempt)

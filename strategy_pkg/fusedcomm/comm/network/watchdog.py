@@ -41,11 +41,12 @@ class Watchdog:
         wire: Wire,
         rank: int,
         job_ranks: Sequence[int],
+        hosts: list[list[int]],
         timeout: float,
     ) -> None:
         self._left: dict[int, int] = {}  # ranks, and how many collectives they had entered
         self._host, self._wire, self.timeout = host, wire, timeout
-        self._job_ranks, self._job_rank = job_ranks, job_ranks[rank]
+        self._job_ranks, self._job_rank, self._hosts = job_ranks, job_ranks[rank], hosts
         self._farewells = Notices(wire, Tag.FAREWELLS, 2048)
         self.roll = RollCall(host, wire, job_ranks)
         self._running: Running | None = None
@@ -110,11 +111,17 @@ class Watchdog:
         return Fault.timed_out(call, self._job_rank, seconds, sightings)
 
     def has_left(self, peer: int) -> bool:
-        """Whether a peer whose connection has closed left in good order."""
-        for _ in self._briefly():
+        """Whether a peer whose connection has closed left in good order.
+
+        Its own farewell has come by then. Only the ranks of its host can still tell of its death.
+        """
+        witnesses = next(members for members in self._hosts if peer in members)
+        for waited in self._briefly():
             self._listen()
             if peer in self._left:
                 return True
+            if waited > 2 * _INTERVAL and self._wire.has_lost(witnesses):
+                break
         return False
 
     def close(self) -> None:

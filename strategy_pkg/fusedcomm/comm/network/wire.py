@@ -85,14 +85,25 @@ class Wire:
     def exchange(self, sends: Posts, receives: Posts) -> None:
         self.finish(self.post(sends, receives))
 
+    def has_lost(self, ranks: Iterable[int]) -> bool:
+        """Whether the connections to all of them have closed. gloo shows that only on a post."""
+        for rank in ranks:
+            with contextlib.suppress(LinkLost):
+                if rank in self.peers:
+                    self._receive_nothing(rank)
+                return False
+        return True
+
     def cut(self) -> None:
         """Closes every connection, which ends every wait. Any thread may call it."""
-        scratch = torch.empty(1, device="cpu")
         # gloo does that when a wait runs out on any connection that is still open.
         for peer in self.peers:
             with contextlib.suppress(LinkLost):
-                self.receive(peer, scratch, Tag.UNUSED).wait(timedelta(milliseconds=1))
+                self._receive_nothing(peer).wait(timedelta(milliseconds=1))
         self._gloo = None
+
+    def _receive_nothing(self, peer: int) -> Posted:
+        return self.receive(peer, torch.empty(1, device="cpu"), Tag.UNUSED)
 
     def _post(self, verb: str, peer: int, tensor: Tensor, tag: Tag) -> Posted:
         if (gloo := self._gloo) is None:
