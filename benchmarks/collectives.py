@@ -31,13 +31,13 @@ def run(ranks: int, **choices: Any) -> list[Row]:
     """Under each installed MPI's launcher, so that it can take turns with us in the same ranks."""
     launchers = _launchers(ranks) if importlib.util.find_spec("mpi4py") else {}
     runs: list[list[Row]] = []
-    for name in [*dict.fromkeys(["Open MPI", *launchers])]:
+    if "Open MPI" not in launchers:  # whose ranks time all other peers too
         with tempfile.TemporaryDirectory() as folder:
-            if name not in launchers:
-                runs.append(on_ranks(ranks, partial(measure, Path(folder), None, **choices)))
-                continue
+            runs.append(on_ranks(ranks, partial(measure, Path(folder), None, **choices)))
+    for name, launcher in launchers.items():
+        with tempfile.TemporaryDirectory() as folder:
             program = sys.executable, "-m", __name__, folder, name, json.dumps(choices)
-            subprocess.run([*launchers[name], "-n", str(ranks), *program], check=True)
+            subprocess.run([*launcher, "-n", str(ranks), *program], check=True)
             runs.append(json.loads((Path(folder) / "rows.json").read_text()))
     for row, *others in zip(*runs, strict=True):
         for other in others:

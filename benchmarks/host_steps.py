@@ -3,24 +3,21 @@
 The contenders take turns in the same processes. A turn is a short `fit` on a group of its own.
 """
 
-import logging
 import math
-import os
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
 
+from benchmarks.trainee import TimedByBatch, hush
 from benchmarks.turns import quartiles
-from benchmarks.workloads import batches_for, read_case
+from benchmarks.workloads import batches_for
 from fusedcomm import FusedCommStrategy
 
 # The backend, the strategy, and whether the user asks for a fused AdamW.
@@ -39,32 +36,10 @@ _TIMED_STEPS = 4
 _TIMED_TINY_STEPS = 60
 
 
-class Timed(LightningModule):
-    def __init__(self, workload: str, fused: bool) -> None:
-        super().__init__()
-        torch.manual_seed(0)
-        make, self.settings = read_case(workload)
-        self.network, self.batch, self.loss_of = make()
-        self._fused = fused
-        self.starts: list[float] = []
-
-    def training_step(self, batch: Tensor) -> Tensor:
-        return self.loss_of(self.network(batch))
-
-    def on_train_batch_start(self, batch: Tensor, index: int) -> None:
-        if index % self.settings.get("accumulate_grad_batches", 1) == 0:
-            self.starts.append(time.perf_counter())
-
-    def configure_optimizers(self) -> Any:
-        return torch.optim.AdamW(self.parameters(), 1e-4, fused=self._fused or None)
-
-
 def steps_table(
     models: list[str], turns: int, store: dist.Store, rank: int, size: int
 ) -> Iterator[str]:
-    os.environ["MPI4PY_MPIABI"] = "none"  # or Lightning would start MPI
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
+    hush()
     yield f"| Step, ms | {' | '.join(CONTENDERS)} |"
     yield "|---" * (len(CONTENDERS) + 1) + "|"
     for model in models:
@@ -87,10 +62,10 @@ def steps_table(
 
 
 def _turn(workload: str, who: str) -> tuple[float, float]:
-    """The mean step on the slowest rank, and how far training moved the first layer."""
+    """The mean step on the slowest rank, and how far training moved the weights."""
     _, strategy, fused = CONTENDERS[who]
-    model = Timed(workload, fused)
-    before = next(model.parameters()).detach().clone()
+    starts: list[float] = []
+    model = TimedByBatch(workload, lambda: starts.append(time.perf_counter()), fused)
     steps = _WARM_STEPS + (_TIMED_TINY_STEPS if workload.startswith("tiny") else _TIMED_STEPS)
     Trainer(
         accelerator="cpu",
@@ -101,7 +76,7 @@ def _turn(workload: str, who: str) -> tuple[float, float]:
         barebones=True,
         **model.settings,
     ).fit(model, batches_for(steps, model.batch, model.settings))
-    seconds = torch.tensor(statistics.mean(b - a for a, b in pairwise(model.starts[_WARM_STEPS:])))
+    seconds = torch.tensor(statistics.mean(b - a for a, b in pairwise(starts[_WARM_STEPS:])))
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     dist.barrier()
-    return float(seconds), float((next(model.parameters()).detach() - before).norm())
+    return float(seconds), model.moved()

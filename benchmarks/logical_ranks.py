@@ -16,19 +16,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from benchmarks import steps
+from benchmarks.trainee import TimedByUpdate
 from benchmarks.workloads import WORKLOADS
 from fusedcomm import FusedCommStrategy
 
 _DEVICES, _SAVED_RANKS, _SAMPLES = 2, 12, 1_000_000
-
-
-class Timed(steps.Timed):
-    """Times optimizer steps, of which both contenders take equally many."""
-
-    on_train_batch_start = LightningModule.on_train_batch_start  # type: ignore[assignment]
-
-    def on_before_optimizer_step(self, optimizer: Any) -> None:
-        steps.Timed.on_train_batch_start(self, self.batch, self.global_step)
 
 
 def _rank(
@@ -44,8 +36,7 @@ def _rank(
     steps.become_rank(rank, port)
     how, count = who.split()
     hosted, accumulated = (int(count), 1) if how == "hosting" else (1, int(count))
-    model = Timed(workload, False, False, gate)
-    before = steps.sample_of(model)
+    model = TimedByUpdate(workload, (clock := steps.Clock(gate)).tick)
     batches = ranks * int(count) * ((turns + 1) * steps.TURN_STEPS + 1)
     Trainer(
         accelerator="cpu",
@@ -55,8 +46,7 @@ def _rank(
         max_epochs=1,
         barebones=True,
     ).fit(model, DataLoader([model.batch] * batches, 1, collate_fn=_only))  # type: ignore[arg-type]
-    moved = float((steps.sample_of(model) - before).norm())
-    torch.save((model.turns[1:], model.peak, moved), folder / f"{who} {rank}")
+    clock.save(model, folder / f"{who} {rank}")
 
 
 def _only(batches: list[Tensor]) -> Tensor:

@@ -5,12 +5,10 @@ short `fit`. One host has two devices. Two have two each, and a link of 1 Gbit/s
 """
 
 import argparse
-import logging
 import math
-import os
 import statistics
 import sys
-import warnings
+import time
 from itertools import pairwise
 
 import torch
@@ -18,9 +16,9 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from benchmarks.host_steps import Timed
 from benchmarks.launch import on_ranks
 from benchmarks.namespaces import NotPermitted, torchrun
+from benchmarks.trainee import TimedByUpdate, hush
 from benchmarks.turns import quartiles
 from fusedcomm import FusedCommStrategy
 
@@ -33,19 +31,10 @@ _WARM_STEPS = 2
 _TIMED_STEPS = {"mlp": 3, "transformer": 3, "cnn": 20}
 
 
-class Stepped(Timed):
-    """Its hook runs once on a device, however many logical ranks that hosts."""
-
-    on_train_batch_start = Timed.__base__.on_train_batch_start  # type: ignore[union-attr]
-
-    def on_before_optimizer_step(self, optimizer: object) -> None:
-        Timed.on_train_batch_start(self, self.batch, self.global_step)
-
-
 def _turn(workload: str, ranks: int, hosts: int, deterministic: bool) -> tuple[float, float]:
-    """The median step on the slowest device, and how far training moved the first layer."""
-    model = Stepped(workload, fused=False)
-    before = next(model.parameters()).detach().clone()
+    """The median step on the slowest device, and how far training moved the weights."""
+    starts: list[float] = []
+    model = TimedByUpdate(workload, lambda: starts.append(time.perf_counter()))
     batches = [model.batch] * ranks * (_WARM_STEPS + _TIMED_STEPS[workload])
     Trainer(
         accelerator="cpu",
@@ -56,16 +45,14 @@ def _turn(workload: str, ranks: int, hosts: int, deterministic: bool) -> tuple[f
         max_epochs=1,
         barebones=True,
     ).fit(model, DataLoader(batches, 1, collate_fn=lambda one: one[0]))  # type: ignore[arg-type]
-    steps = (b - a for a, b in pairwise(model.starts[_WARM_STEPS - 1 :]))
+    steps = (b - a for a, b in pairwise(starts[_WARM_STEPS - 1 :]))
     seconds = torch.tensor(statistics.median(steps))
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return float(seconds), float((next(model.parameters()).detach() - before).norm())
+    return float(seconds), model.moved()
 
 
 def measure(hosts: int, models: list[str], turns: int) -> None:
-    os.environ["MPI4PY_MPIABI"] = "none"  # or Lightning would start MPI
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
+    hush()
     for model, ranks in ((name, count) for name in models for count in ROWS[hosts][name]):
         pairs = [[_turn(model, ranks, hosts, on) for on in (False, True)] for _ in range(turns)]
         (_, moved), (_, moved_too) = pairs[0]

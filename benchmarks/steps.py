@@ -5,13 +5,11 @@ so that a noisy machine slows them all alike. The allocator's luck lasts as long
 all of this is launched several times.
 """
 
-import logging
 import os
 import socket
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from multiprocessing.synchronize import Barrier
@@ -20,13 +18,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.multiprocessing as mp
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from benchmarks.trainee import TimedByBatch, Trainee, hush
 from benchmarks.turns import quartiles
-from benchmarks.workloads import batches_for, read_case
+from benchmarks.workloads import batches_for
 from fusedcomm import FusedCommStrategy
 
 ALONE, TUNED = "no communication", "tuned ddp"
@@ -52,38 +49,26 @@ class Result(NamedTuple):
     moved: float  # how far training moved the weights
 
 
-class Timed(LightningModule):
-    def __init__(self, workload: str, fused: bool, zero: bool, gate: Barrier) -> None:
+class Clock:
+    def __init__(self, gate: Barrier) -> None:
         """The ranks meet the referee at `gate` before and after each turn."""
-        super().__init__()
-        torch.manual_seed(0)
-        make, self.settings = read_case(workload)
-        self.network, self.batch, self.loss_of = make()
-        self._fused, self._zero, self._gate = fused, zero, gate
+        self._gate, self._steps, self._peak = gate, 0, 0
         self._starts: list[float] = []
-        self.turns: list[float] = []
+        self._turns: list[float] = []
 
-    def training_step(self, batch: Tensor) -> Tensor:
-        return self.loss_of(self.network(batch))
-
-    def on_train_batch_start(self, batch: Tensor, index: int) -> None:
-        index, rest = divmod(index, self.settings.get("accumulate_grad_batches", 1))
-        if rest:
-            return
+    def tick(self) -> None:
         self._starts.append(time.perf_counter())
-        if index and index % TURN_STEPS == 0:
-            self.turns.append(statistics.median(b - a for a, b in pairwise(self._starts)))
-            self.peak = peak_bytes()
+        if self._steps and self._steps % TURN_STEPS == 0:
+            self._turns.append(statistics.median(b - a for a, b in pairwise(self._starts)))
+            self._peak = peak_bytes()
             self._gate.wait()
             self._gate.wait()
             self._starts.clear()
+        self._steps += 1
 
-    def configure_optimizers(self) -> Any:
-        if self._zero:
-            return ZeroRedundancyOptimizer(
-                self.parameters(), torch.optim.AdamW, lr=1e-4, fused=True
-            )
-        return torch.optim.AdamW(self.parameters(), 1e-4, fused=self._fused or None)
+    def save(self, model: Trainee, path: Path) -> None:
+        """Without the turn that warms up."""
+        torch.save((self._turns[1:], self._peak, model.moved()), path)
 
 
 def run(workload: str, ranks: int, turns: int, launches: int) -> dict[str, Any]:
@@ -143,10 +128,8 @@ def _combine(of_ranks: Iterable[Result]) -> Result:
 def become_rank(rank: int, port: int) -> None:
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MASTER_PORT=str(port))
     os.environ["LOCAL_RANK"] = str(rank)
-    os.environ["MPI4PY_MPIABI"] = "none"  # or Lightning would start MPI
     torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
+    hush()
 
 
 def _rank(
@@ -161,8 +144,7 @@ def _rank(
 ) -> None:
     kind, arguments, fused, zero = CONTENDERS[who]
     become_rank(rank if kind else 0, port)
-    model = Timed(workload, fused, zero, gate)
-    before = sample_of(model)
+    model = TimedByBatch(workload, (clock := Clock(gate)).tick, fused, zero)
     Trainer(
         accelerator="cpu",
         strategy=kind(**arguments) if kind else "auto",
@@ -171,12 +153,7 @@ def _rank(
         barebones=True,
         **model.settings,
     ).fit(model, batches_for((turns + 1) * TURN_STEPS, model.batch, model.settings))
-    result = model.turns[1:], model.peak, float((sample_of(model) - before).norm())
-    torch.save(result, folder / f"{who} {rank}")
-
-
-def sample_of(model: Timed) -> Tensor:
-    return next(model.parameters()).detach().flatten()[:4096].clone()
+    clock.save(model, folder / f"{who} {rank}")
 
 
 def peak_bytes() -> int:
