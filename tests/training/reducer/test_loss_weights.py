@@ -67,6 +67,25 @@ def test_a_resume_in_an_accumulation_weighs_the_same_on_any_world_size(jobs, opt
         assert_replicas_match(resumed, whole, tolerance)
 
 
+class EndsEarly(Padded):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 3 else None
+
+
+@pytest.mark.parametrize(("size", "deterministic"), [(2, False), (1, False), (1, True)])
+def test_the_weight_of_an_accumulation_that_a_hook_cuts_short_is_dropped(jobs, size, deterministic):
+    options, arguments = WEIGHTED | {"logical_ranks": 2}, {"count": 48, "max_epochs": 2}
+    ours = jobs.fit(
+        size,
+        EndsEarly,
+        options,
+        accumulate_grad_batches=2,
+        deterministic=deterministic,
+        **arguments,
+    )
+    assert_replicas_match(ours, jobs.alone(4, Padded, limit_train_batches=1, **arguments))
+
+
 class Searching(Padded):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2, line_search_fn="strong_wolfe")

@@ -61,6 +61,8 @@ class AutomaticOptimization(Optimization):
         run = self.trainer.strategy.run
         held, run.holds_gradients = run.holds_gradients, False
         zero_grad = super()._make_zero_grad_fn(batch_idx, optimizer)
+        if zero_grad and not held and (weights := self.trainer.strategy.steps.weights):
+            weights.pending = 0.0  # a hook may have cut the previous accumulation short
         if zero_grad and run.ranks.apart:
             return partial(self.trainer.fit_loop.epoch_loop.turns.zero_grad, optimizer, not held)
         return None if held else zero_grad
