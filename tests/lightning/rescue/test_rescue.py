@@ -106,6 +106,12 @@ class Overflows(Base):
         assert self.global_step < 8 or loss.isfinite()
 
 
+class HasABadBatch(Base):
+    def training_step(self, batch, batch_idx):
+        bad = self.training and (self.global_step, self.global_rank) == (4, 1)
+        return super().training_step(batch, batch_idx) * (torch.nan if bad else 1)
+
+
 class Streams(Base):
     def train_dataloader(self):
         return LOADERS["stream"](self)
@@ -198,6 +204,13 @@ def test_weights_that_are_not_finite_replace_no_good_ones(rescues):
     torch.save(checkpoint | {"global_step": 8}, last)
     result = goes_on(rescues, Overflows)
     assert step_of(result.start) == 4 and "last.ckpt, since its weight 'a." in result.said
+
+
+def test_a_gradient_that_is_not_finite_raises_on_all_ranks_and_leaves_a_good_file(rescues):
+    leg = Leg(2, strategy={"nonfinite": "raise"})
+    outcomes = rescues.crash(HasABadBatch, None, leg, every=1)
+    assert [each.kind for each in outcomes] == ["NotFiniteError"] * 2
+    assert step_of(goes_on(rescues, Base, leg).start) == 4
 
 
 def test_the_users_own_checkpoint_wins_if_it_is_further(rescues):

@@ -13,17 +13,11 @@ from fusedcomm.training.finite import not_finite
 
 
 class Guard:
-    """For one fit. A parameter that was not finite when it began, such as a mask, never counts.
-
-    That is unless all trained ones were so, as after a resume from weights that are spoilt.
-    """
+    """For one fit."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self.said = trainer, set[str]()
         self.finite = finite_parameters(trainer.lightning_module)
-        named = trainer.lightning_module.named_parameters()
-        if self.finite.isdisjoint(trained := {name for name, p in named if p.requires_grad}):
-            self.finite |= trained
         self.keepers = [(keeper, type(keeper)) for keeper in model_checkpoints(trainer)]
         for keeper, _ in self.keepers:
             extend(keeper, _ModelCheckpoint)

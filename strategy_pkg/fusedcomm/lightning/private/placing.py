@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import LBFGS
-from torchmetrics import Metric
 
 from fusedcomm._torch_private import ignored_by_ddp
 from fusedcomm.comm.gather import allgather_object
@@ -19,6 +18,7 @@ from fusedcomm.lightning.ranks.place import as_process
 from fusedcomm.lightning.ranks.placement import Placement, describe, spread, what_differs
 from fusedcomm.lightning.resume.run import RANDOM, STATISTICS, Run, has_dropout, has_own_statistics
 from fusedcomm.lightning.state.digests import digest
+from fusedcomm.lightning.state.metric_states import layers_outside_metrics
 
 _LATE_CHANGE = (
     "The module began to change between accumulated batches, which ran side by side until that "
@@ -28,8 +28,7 @@ _LATE_CHANGE = (
 
 def _state(module: nn.Module) -> int:
     """Without its buffers, which have a warning of their own."""
-    metrics = {each for m in module.modules() if isinstance(m, Metric) for each in m.modules()}
-    tables = (vars(layer) for layer in module.modules() if layer not in metrics)
+    tables = map(vars, layers_outside_metrics(module))
     own = [v for table in tables for v in table.values() if isinstance(v, Tensor | int | float)]
     return digest([own, list(module.parameters())])
 
@@ -46,7 +45,7 @@ class Placing:
     def __init__(self, run: Run) -> None:
         self.run, self.trainer = run, run.trainer
         self.cuts_exactly: bool | None = None  # as far as one trial can tell
-        self.said = self.in_order = self.postponed = False
+        self.said = self.in_order = False
         self.steps = 0
         self.state: int | None = None  # of the module, at the start of a step that runs in order
         self.normalises = has_own_statistics(run.module)
@@ -83,16 +82,13 @@ class Placing:
             return False
         if offset == 0:
             looks, self.steps = self.steps & (self.steps - 1) == 0, self.steps + 1
-            self.state, self.postponed = (
-                _state(run.module) if looks else None,
-                self.postponed or not looks,
-            )
+            self.state = _state(run.module) if looks else None
             return not looks
         if self.state is not None:
             changed = _state(run.module) != self.state
             if any(allgather_object(run.comm, changed, "accumulated batches")):
                 self.in_order, self.said = True, False
-                run.notices.add([_LATE_CHANGE] * self.postponed)
+                run.notices.add([_LATE_CHANGE] * (self.steps > 3))  # step 3 was the first not seen
         return False
 
     def meets(self) -> bool:

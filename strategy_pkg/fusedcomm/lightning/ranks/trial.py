@@ -18,6 +18,7 @@ from fusedcomm.comm.memory import HOST
 from fusedcomm.lightning.mixins import overriding
 from fusedcomm.lightning.ranks.cutting import cut
 from fusedcomm.lightning.state import randomness
+from fusedcomm.lightning.state.metric_states import layers_outside_metrics
 from fusedcomm.lightning.state.own_state import tensors_of
 from fusedcomm.lightning.state.weightless import Updates
 
@@ -112,9 +113,7 @@ def _trying(module: Any) -> Iterator[Callable[[Step, Any, bool], Any]]:
 
 def _stand_in(module: Any) -> Any:
     # A metric's methods are bound to it, and only its own way of being copied binds them anew.
-    metrics = [layer for layer in module.modules() if isinstance(layer, Metric)]
-    inside = {layer for metric in metrics for layer in metric.modules()}
-    own = [layer for layer in module.modules() if layer not in inside]
+    own = layers_outside_metrics(module)
     layers = {id(layer): object.__new__(type(layer)) for layer in own}
     trainer, values = module.trainer, [v for m in module.modules() for v in vars(m).values()]
     common = [trainer, trainer.datamodule, *trainer.optimizers, *module.parameters()]

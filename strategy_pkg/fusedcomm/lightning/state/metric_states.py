@@ -32,6 +32,13 @@ def find_metrics(module: nn.Module, callbacks: Iterable[Any]) -> dict[str, Metri
     return {name: metric for name, metric in named if isinstance(metric, Metric)}
 
 
+def layers_outside_metrics(module: nn.Module) -> list[nn.Module]:
+    inside = {
+        layer for each in module.modules() if isinstance(each, Metric) for layer in each.modules()
+    }
+    return [layer for layer in module.modules() if layer not in inside]
+
+
 def capture(metrics: dict[str, Metric]) -> States:
     """Of those that have been updated. A list's tensors do not change, so they are not copied."""
     return {
