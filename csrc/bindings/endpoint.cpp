@@ -44,13 +44,8 @@ bool try_now(Self self, std::string_view kind, nb::handle outputs, nb::handle in
   }
 }
 
-bool try_allreduce(Self self, nb::handle tensor, nb::handle op) {
-  return try_now(self, name(Collective::kAllReduce), tensor, nb::none(), op, std::nullopt, {});
-}
-
 void bind_collectives(nb::class_<OwnedEndpoint>& type) {
   type.def("start", start);
-  type.def("try_allreduce", try_allreduce);
   type.def("try_now", try_now, nb::arg("kind"), nb::arg("outputs").none(), nb::arg("inputs").none(),
            nb::arg("op").none(), nb::arg("root").none(), nb::arg("label"));
   type.def(

@@ -70,7 +70,7 @@ class Communicator:
     def allreduce_now(self, tensor: Tensor, op: Op) -> None:
         """A blocking `allreduce`, by the transport's shortest path."""
         calls[0] += 1
-        if trace.is_on() or not self.transport.try_allreduce(tensor, op):
+        if trace.is_on() or not self.transport.try_now("all_reduce", tensor, None, op, None, ""):
             self.allreduce([tensor], op)
 
     def broadcast(

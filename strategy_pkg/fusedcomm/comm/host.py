@@ -69,9 +69,6 @@ class HostTransport(Transport):
             return False
         return self.endpoint.try_now(kind, outputs, inputs, op, root, label)
 
-    def try_allreduce(self, tensor: Tensor, op: Op) -> bool:
-        return not self._in_flight.collectives and self.endpoint.try_allreduce(tensor, op)
-
     def new_channel(self, exchange: Exchange) -> Transport:
         return HostTransport(exchange, self.rank, self.job_ranks, self.timeout, self._cores)
 

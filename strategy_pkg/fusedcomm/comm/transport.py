@@ -83,10 +83,6 @@ class Transport(ABC):
     ) -> bool:
         return False
 
-    def try_allreduce(self, tensor: Tensor, op: Op) -> bool:
-        """The most common case of `try_now`, for which even passing its arguments would count."""
-        return False
-
     @abstractmethod
     def new_channel(self, exchange: Exchange) -> "Transport": ...
 

@@ -131,9 +131,6 @@ class CudaTransport(Transport):
         # The host declines tensors on a device, but a barrier has to follow the device's calls too.
         return kind != "barrier" and self._host.try_now(kind, outputs, inputs, op, root, label)
 
-    def try_allreduce(self, tensor: Tensor, op: Op) -> bool:
-        return not system.holds(tensor) and self._host.try_allreduce(tensor, op)
-
     def new_channel(self, exchange: Exchange) -> Transport:
         return CudaTransport(self._host.new_channel(exchange), self._group)
 
