@@ -46,7 +46,7 @@ def clone(tmp_path_factory):
 
 
 @pytest.mark.timeout(3 * 3600)
-@pytest.mark.parametrize("command", commands())
+@pytest.mark.parametrize("command", commands(), ids=str)
 def test_it_works(clone, command):
     for pattern, elsewhere in _PATTERNS.items():
         if re.search(pattern, command):
