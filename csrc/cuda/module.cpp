@@ -80,13 +80,13 @@ void combine_at(const Level& level, Where where, Address sums, Address target, i
   adasum_combine(to_queue(where), level, at<double>(sums), at(target), to_dtype(dtype));
 }
 
-void open_window(Window* window, int device, const nb::bytes& handles) {
-  new (window) Window(device, std::string_view(handles.c_str(), handles.size()));
+void open_window(Window* window, int device, const nb::bytes& handle) {
+  new (window) Window(device, std::string_view(handle.c_str(), handle.size()));
 }
 
-nb::bytes handles_of(const Window& window) {
-  const std::string handles = window.handles();
-  return nb::bytes(handles.data(), handles.size());
+nb::bytes handle_of(const Window& window) {
+  const std::string handle = window.handle();
+  return nb::bytes(handle.data(), handle.size());
 }
 
 }  // namespace
@@ -109,14 +109,7 @@ NB_MODULE(_cuda, module) {
   nb::class_<Window>(module, "Window")
       .def(nb::init<int, std::size_t>())
       .def("__init__", open_window)
-      .def("handles", handles_of)
+      .def("handle", handle_of)
       .def_prop_ro("address", [](const Window& w) { return std::bit_cast<Address>(w.memory()); })
-      .def(
-          "record",
-          [](const Window& w, std::size_t slot, Address s) { w.record(slot, to_stream(s)); },
-          unlocked)
-      .def(
-          "wait", [](const Window& w, std::size_t slot, Address s) { w.await(slot, to_stream(s)); },
-          unlocked)
       .def("close", &Window::close, unlocked);
 }

@@ -58,6 +58,7 @@ PARTS = {
     "training": [
         _tests(300, "cuda/test_training.py", "cuda/test_options.py", "cuda/test_not_finite.py")
     ],
+    "resume": [_tests(300, "cuda/test_resume.py")],
     "speed": [
         _benchmark(150, "two-ranks", "nccl"),
         _benchmark(90, "one-rank"),

@@ -179,7 +179,7 @@ def install(library, seed):
     threading.Thread(target=_run_device, name="device", daemon=True).start()
 
     runtime = ctypes.PyDLL(library)
-    runtime.run_queued.argtypes, runtime.run_queued.restype = [ctypes.c_void_p], ctypes.c_bool
+    runtime.run_queued.argtypes, runtime.run_queued.restype = [ctypes.c_void_p], None
     DEFAULT.kept_alive = hook = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p)(
         lambda handle, work: _streams[handle].put(lambda: runtime.run_queued(work))
     )

@@ -251,7 +251,7 @@ def strand_a_peer(rank):
         (IPC, spoil_kernels, PINNED, "on rank 1 (the reduce kernel gave a wrong"),
         (IPC, spoil_reads, PINNED, "IPC cannot be used on rank 1 (its self-test"),
         (IPC, strand_a_peer, PINNED, "IPC cannot be used on rank 1 (out of memory)"),
-        (IPC, spoil_handles, PINNED, "these are not IPC handles"),
+        (IPC, spoil_handles, PINNED, "this is not an IPC handle"),
         (NCCL, spoil_nccl, PINNED, "NCCL cannot be used on ranks 0-1 (no NCCL here)"),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from fusedcomm import FusedCommStrategy
-from tests.cuda.test_links import IPC, on_link
+from tests.cuda.test_links import NCCL, on_link
 from tests.lightning.explain.test_gradients import Normed
 from tests.support.models import QUIET, Net, assert_same, samples
 
@@ -66,7 +66,7 @@ def test_steps_are_skipped_or_refused_on_the_device_and_named_later():
         assert_same(got, want)
         return skipped, raised, fit(device, Net(), "warn", bad=[29])[1]
 
-    (skipped, (raised,), (last,)), (silent, (also_raised,), _) = on_link(IPC, 2, body)
+    (skipped, (raised,), (last,)), (silent, (also_raised,), _) = on_link(NCCL, 2, body)
     assert [each.split()[2] for each in skipped] == ["0", "3", "7"] and not silent
     assert "on rank 1. Rank 1 had the samples 13, 15." in skipped[1]
     assert raised == also_raised and raised.startswith("In step 3 the gradient")

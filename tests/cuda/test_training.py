@@ -198,7 +198,7 @@ def test_the_host_runs_ahead_of_a_busy_device():
         step()
         return not busy.query()
 
-    assert on_link(IPC, 2, body) == on_link(NCCL, 2, body) == [True, True]
+    assert on_link(NCCL, 2, body) == [True, True]
 
 
 def test_a_gradient_that_is_not_finite_is_reported_one_step_late():
@@ -211,7 +211,7 @@ def test_a_gradient_that_is_not_finite_is_reported_one_step_late():
             step()
         return [str(warning.message) for warning in caught]
 
-    (said,), silent = on_link(IPC, 2, body)
+    (said,), silent = on_link(NCCL, 2, body)
     assert "'b.bias' is NaN or infinite on rank 1" in said and not silent
 
 

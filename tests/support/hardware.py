@@ -1,18 +1,15 @@
-"""Where the harnesses train: on the CPU, or under `make gpu-check` with all ranks on one card."""
+"""Where the harness of resumes trains: on the CPU, or under `make gpu-check` on a GPU."""
 
 import os
 
 import torch
 
-from benchmarks.launch import pose_as_another_host
-
 ON_GPU = os.environ.get("FUSEDCOMM_TEST_GPU") == "1"
 
 
-def hardware(rank, size):
-    """On a rank: arguments for the Trainer, and for its strategy."""
+def hardware(size):
+    """On a rank, which uses its current card: arguments for the Trainer, and for its strategy."""
     if not ON_GPU:
         return {"accelerator": "cpu", "devices": size}, {}
-    if os.environ.get("FUSEDCOMM_CUDA_LINK") == "nccl":
-        pose_as_another_host(rank)
-    return {"accelerator": "cuda"}, {"parallel_devices": [torch.device("cuda", 0)] * size}
+    card = torch.device("cuda", torch.cuda.current_device())
+    return {"accelerator": "cuda"}, {"parallel_devices": [card] * size}

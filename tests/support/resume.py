@@ -171,7 +171,7 @@ def fit(rank, program, leg, folder, resumes):
         callbacks.append(stock.OnExceptionCheckpoint(folder, "saved"))
     options = {"max_epochs": 3, "precision": "64-true", "log_every_n_steps": 1, **model.options}
     options |= {"max_steps": leg.at} if leg.way == "max_steps" else {}
-    where, devices = hardware(rank, leg.size)
+    where, devices = hardware(leg.size)
     settings = devices | model.strategy | leg.strategy
     trainer = pl.Trainer(
         strategy=DDPStrategy(process_group_backend="gloo", **settings)

@@ -1,6 +1,6 @@
 // Stands in for the CUDA runtime, so that the unchanged sources of csrc/cuda run on a CPU.
-// A launch runs block after block. It and the events between processes go on the queues of
-// tests/cuda/streams.py, or run at once if that is not installed.
+// A launch runs block after block. It goes on the queues of tests/cuda/streams.py, or runs at once
+// if that is not installed.
 #pragma once
 
 #include <cmath>
@@ -27,9 +27,8 @@ extern dim3 gridDim, blockIdx, threadIdx;
 void __syncthreads();
 
 enum cudaError_t { cudaSuccess, cudaErrorUnknown };
-enum { cudaEventInterprocess = 4, cudaEventDisableTiming = 2, cudaIpcMemLazyEnablePeerAccess = 1 };
+enum { cudaIpcMemLazyEnablePeerAccess = 1 };
 using cudaStream_t = struct Stream*;
-using cudaEvent_t = struct Event*;
 
 struct cudaLaunchConfig_t {
   dim3 gridDim;
@@ -51,19 +50,11 @@ struct cudaIpcMemHandle_t {
   int descriptor;
   std::size_t bytes;
 };
-using cudaIpcEventHandle_t = cudaIpcMemHandle_t;
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes);
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* memory);
 cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned flags);
 cudaError_t cudaIpcCloseMemHandle(void* memory);
-
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
-cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event);
-cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t handle);
-cudaError_t cudaEventDestroy(cudaEvent_t event);
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
 
 inline const char* cudaGetErrorString(cudaError_t) { return "the emulated call failed"; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }

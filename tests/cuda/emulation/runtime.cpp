@@ -6,8 +6,6 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <cstdint>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -15,12 +13,6 @@
 #include <vector>
 
 dim3 gridDim, blockIdx, threadIdx;
-
-// In device memory. A wait is for whichever record came last on the host.
-struct Event {
-  std::atomic<std::uint64_t> recorded;
-  std::atomic<std::uint64_t> reached;
-};
 
 namespace {
 
@@ -83,13 +75,12 @@ cudaError_t map(void** memory, int descriptor, std::size_t bytes) {
   return cudaSuccess;
 }
 
-using Work = std::function<bool()>;  // false for as long as it cannot end
+using Work = std::function<void()>;
 using Hook = void (*)(cudaStream_t, Work*);
 Hook queue = nullptr;
 
 cudaError_t enqueue(cudaStream_t stream, Work work) {
-  if (queue == nullptr) return work() ? cudaSuccess : cudaErrorUnknown;
-  queue(stream, new Work(std::move(work)));
+  queue == nullptr ? work() : queue(stream, new Work(std::move(work)));
   return cudaSuccess;
 }
 
@@ -97,10 +88,9 @@ cudaError_t enqueue(cudaStream_t stream, Work work) {
 
 extern "C" [[gnu::visibility("default")]] void queue_through(Hook hook) { queue = hook; }
 
-extern "C" [[gnu::visibility("default")]] bool run_queued(Work* work) {
-  if (!(*work)()) return false;
+extern "C" [[gnu::visibility("default")]] void run_queued(Work* work) {
+  (*work)();
   delete work;
-  return true;
 }
 
 void __syncthreads() {
@@ -121,7 +111,6 @@ cudaError_t launch_grid(const cudaLaunchConfig_t& config, std::function<void()> 
         if (!run_block(threads)) std::abort();
       }
     }
-    return true;
   });
 }
 
@@ -149,30 +138,4 @@ cudaError_t cudaIpcCloseMemHandle(void* memory) {
   const cudaIpcMemHandle_t handle = mappings.extract(memory).mapped();
   close(handle.descriptor);
   return munmap(memory, handle.bytes) == 0 ? cudaSuccess : cudaErrorUnknown;
-}
-
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  return cudaMalloc(reinterpret_cast<void**>(event), sizeof(Event));
-}
-
-cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event) {
-  return cudaIpcGetMemHandle(handle, event);
-}
-
-cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t handle) {
-  return cudaIpcOpenMemHandle(reinterpret_cast<void**>(event), handle, 0);
-}
-
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaIpcCloseMemHandle(event); }
-
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return enqueue(stream, [event, number = ++event->recorded] {
-    event->reached = number;
-    return true;
-  });
-}
-
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  return enqueue(stream,
-                 [event, number = event->recorded.load()] { return event->reached >= number; });
 }

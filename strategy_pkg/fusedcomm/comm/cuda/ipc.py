@@ -1,13 +1,12 @@
 """Ranks that read each other's device memory, which also works when they share a GPU.
 
 Each rank has a window of two slots, and a call is a series of rounds that use them in turn. In a
-round a rank writes its slot, records the slot's event, and meets the others on the host. Only then
-does it make its stream wait for their events, since a wait means whichever record came last. After
-that it reads their slots. The device never spins, because processes on one GPU take turns.
+round a rank writes its slot, waits for its own stream, meets the others on the host, and reads
+their slots. So a stream never waits for another process. One that did would be stuck for good if
+that process were killed with work in its queue, since nothing ends a wait for an event.
 
-A slot is written again two rounds later. By then the stream has waited for the peers' events of the
-round between, which they recorded after their reads. A call ends with an empty round, so a rank
-whose stream is idle has no readers left, and may exit.
+A slot is written again two rounds later, and the peers' reads of it have ended in the round
+between. A call ends with an empty round, so a rank that is past it has no readers, and may exit.
 """
 
 import itertools
@@ -36,10 +35,10 @@ class IpcLink(ChannelLink):
         self._kernels, self._slot = kernels, 0
         try:
             with system.queue(device) as (index, _):
-                self._own = kernels.module.Window(index, 2 * SLOT_BYTES)
-                handles = allgather_bytes(channel, self._own.handles(), "opening CUDA IPC")
+                own = kernels.module.Window(index, 2 * SLOT_BYTES)
+                handles = allgather_bytes(channel, own.handle(), "opening CUDA IPC")
                 self._windows = [
-                    self._own if rank == self.rank else kernels.module.Window(index, theirs)
+                    own if rank == self.rank else kernels.module.Window(index, theirs)
                     for rank, theirs in enumerate(handles)
                 ]
         except RuntimeError as error:
@@ -96,12 +95,8 @@ class IpcLink(ChannelLink):
         slots = [window.address + slot * SLOT_BYTES for window in self._windows]
         copies = [(slots[self.rank] + at, chunk.data_ptr(), chunk.nbytes) for at, chunk in writes]
         self._kernels.copy(self.device, copies)
-        with system.queue(self.device) as (_, stream):
-            self._own.record(slot, stream)
-            self.channel.barrier()
-            for window in self._windows:
-                if window is not self._own:
-                    window.wait(slot, stream)
+        system.current_stream(self.device).synchronize()
+        self.channel.barrier()
         return slots
 
     def _read(self, reads: list[tuple[Tensor, int]]) -> None:
