@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.support import models, mortal, same_bits
+from tests.support import drawn_deaths, models, mortal, same_bits
 from tests.support.differential import compare
 from tests.support.drawn import check, draw
 from tests.support.programs import ROOT, python
@@ -105,7 +105,7 @@ def test_many_drawn_resumes_are_exact_unless_the_manual_lists_them(resumes, seed
 
 @pytest.mark.parametrize("seed", range(3, 203))
 def test_many_drawn_programs_outlive_a_drawn_death(pools, tmp_path, seed):
-    print(mortal.check(pools, seed, tmp_path))
+    print(drawn_deaths.check(pools, seed, tmp_path))
 
 
 class Counts(Program):

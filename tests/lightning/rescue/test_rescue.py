@@ -18,7 +18,7 @@ from torch import nn
 
 from fusedcomm.lightning.rescue import pace, watch
 from fusedcomm.lightning.rescue.snapshots import Snapshot
-from tests.support import mortal
+from tests.support import drawn_deaths, mortal
 from tests.support.loaders import LOADERS
 from tests.support.mortal import Death, reach, step_of
 from tests.support.ranks import Pool
@@ -175,7 +175,7 @@ def test_the_rescued_run_is_the_undisturbed_one(rescues, case):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_drawn_program_outlives_a_drawn_death(pools, tmp_path, seed):
-    mortal.check(pools, seed, tmp_path)
+    drawn_deaths.check(pools, seed, tmp_path)
 
 
 def test_a_host_that_is_left_alone_has_the_lost_hosts_shards(rescues):
