@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -32,6 +33,19 @@ struct Tensor {
   }
   std::int64_t count() const {
     return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
+  }
+  // Whether its elements lie in memory as those of such a tensor do. The stride of a dimension of
+  // size 1 means nothing, and autograd's often differs from a parameter's.
+  bool lies_like(nanobind::dlpack::device place, std::span<const std::int64_t> sizes,
+                 std::span<const std::int64_t> steps) const {
+    if (device.device_type != place.device_type || device.device_id != place.device_id ||
+        !std::ranges::equal(shape, sizes)) {
+      return false;
+    }
+    for (std::size_t i = 0; i < shape.size(); ++i) {
+      if (shape[i] > 1 && strides[i] != steps[i]) return false;
+    }
+    return true;
   }
 };
 

@@ -57,6 +57,19 @@ void add_pairs_of(const Kernels& kernels, const StretchFields& fields,
   add_pairs(kernels, stretch.dtype, stretch.count, terms, pairs, stretch.targets, scale, threads);
 }
 
+bool lie_alike(nb::handle first, const nb::tuple& others) {
+  const std::optional<Tensor> model = read_tensor(first);
+  if (!model) return false;
+  for (const nb::handle given : others) {  // NOLINT(readability-use-anyofallof): not a std::range
+    const std::optional<Tensor> other = read_tensor(given);
+    if (!other || other->dtype != model->dtype ||
+        !other->lies_like(model->device, model->shape, model->strides)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void bind_update(nb::module_& module) {
@@ -69,6 +82,7 @@ void bind_update(nb::module_& module) {
   module.def("update_shards", update_shards);
   module.def("fold_shards", fold_shards);
   module.def("add_pairs", add_pairs_of);
+  module.def("lie_alike", lie_alike);
 }
 
 }  // namespace fusedcomm

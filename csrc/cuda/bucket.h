@@ -4,7 +4,6 @@
 
 #include <nanobind/nanobind.h>
 
-#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -76,18 +75,8 @@ class Bucket {
   }
 
   bool fits(const Tensor& gradient, const Place& place) const {
-    return gradient.dtype == plain_ && gradient.device.device_type == device_.device_type &&
-           gradient.device.device_id == device_.device_id &&
-           (gradient.data != nullptr || place.count == 0) &&
-           std::ranges::equal(gradient.shape, place.shape) && same_order(gradient, place);
-  }
-
-  // The stride of a dimension of size 1 means nothing, and autograd's often differs from a view's.
-  static bool same_order(const Tensor& gradient, const Place& place) {
-    for (std::size_t i = 0; i < place.shape.size(); ++i) {
-      if (place.shape[i] > 1 && gradient.strides[i] != place.strides[i]) return false;
-    }
-    return true;
+    return gradient.dtype == plain_ && (gradient.data != nullptr || place.count == 0) &&
+           gradient.lies_like(device_, place.shape, place.strides);
   }
 
   DType plain_;

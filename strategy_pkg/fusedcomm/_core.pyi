@@ -54,6 +54,9 @@ class CommError(RuntimeError):
 # Whether its values are just the bytes at its address in host memory. Any other function takes only
 # such tensors, and the caller keeps them alive.
 def addressable(tensor: Tensor, /) -> bool: ...
+
+# Whether they have the first one's dtype, shape and order in memory, and are on its device.
+def lie_alike(first: Tensor, others: tuple[Tensor, ...], /) -> bool: ...
 def name_ranks(ranks: Sequence[int], /) -> str: ...
 
 class Kernels:

@@ -4,6 +4,7 @@ The optimizer is `fused` only between its closure and its post-hooks, and keeps 
 where and as it would have. So clipping, scalers, hooks and checkpoints see a plain one.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from fusedcomm._core import lie_alike
 from fusedcomm.comm.memory import HOST, on_device
 from fusedcomm.training.step.kinds import Closure, Kind, Update, evaluate
 
@@ -90,7 +92,7 @@ def is_plain(parameter: Tensor) -> bool:
         type(parameter) in (nn.Parameter, Tensor)
         and parameter.dtype in (torch.float32, torch.float64)
         and parameter.layout is torch.strided
-        and (parameter.device == HOST or on_device(parameter))
+        and (parameter.is_cpu or on_device(parameter))
         and is_dense(parameter)
     )
 
@@ -114,28 +116,16 @@ def _split(group: Group, optimizer: optim.Optimizer) -> list[Group]:
     for parameter in group["params"]:
         if (gradient := parameter.grad) is not None:
             kept = [v for key, v in optimizer.state.get(parameter, {}).items() if key != "step"]
-            alike = is_plain(parameter) and all(
-                laid_out_like(t, parameter) for t in (gradient, *kept)
-            )
-            alike = alike and (anywhere or parameter.device == HOST)
+            alike = is_plain(parameter) and laid_out_like(parameter, gradient, *kept)
+            alike = alike and (anywhere or parameter.is_cpu)
             (plain if not alike else later if kept else first).append(parameter)
     parts = (plain, None), (first, True), (later, True)
     return [group | {"params": members, "fused": fused} for members, fused in parts if members]
 
 
-def laid_out_like(tensor: Any, parameter: Tensor) -> bool:
+def laid_out_like(parameter: Tensor, *tensors: Any) -> bool:
     """The kernels walk through memory, and never look at strides."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
-        return False
-    return (
-        tensor.dtype == parameter.dtype
-        and tensor.device == parameter.device
-        and tensor.shape == parameter.shape
-        and (
-            tensor.stride() == parameter.stride()
-            or tensor.squeeze().stride() == parameter.squeeze().stride()
-        )
-    )
+    return {*map(type, tensors)} == {Tensor} and lie_alike(parameter, tensors)
 
 
 def new_counter(value: float) -> Tensor:
@@ -153,22 +143,25 @@ def _counters_for_kernel(
     It keeps that `for_good` where only the device knows whether a step has counted.
     """
     new: list[Tensor] = []
-    lent: dict[torch.device, list[tuple[dict[str, Any], Tensor]]] = {}
+    lent: dict[torch.device, list[tuple[dict[str, Any], Tensor]]] = defaultdict(list)
     for parameter in parameters:
-        counter = state.get(parameter, {}).get("step")
-        if counter is None:
+        entry = state.get(parameter, {})
+        if (counter := entry.get("step")) is None:
             new.append(parameter)
-        elif counter.dtype != torch.float32 or counter.device != parameter.device:
-            lent.setdefault(parameter.device, []).append((state[parameter], counter))
+        elif counter.device != (device := parameter.device) or counter.dtype != torch.float32:
+            lent[device].append((entry, counter))
     for device, pairs in lent.items():
         copies = torch.stack([own for _, own in pairs]).float().to(device, non_blocking=True)
-        for (entry, _), copy in zip(pairs, copies, strict=True):
+        for (entry, _), copy in zip(pairs, copies.unbind(), strict=True):
             entry["step"] = copy
     try:
         yield
     finally:
-        for entry, own in (pair for pairs in lent.values() for pair in pairs if not for_good):
-            entry["step"] = own.add_(1)
+        for pairs in () if for_good else lent.values():
+            # With a number for the 1, torch would make a tensor of it for each counter.
+            torch._foreach_add_([own for _, own in pairs], new_counter(1), alpha=1)
+            for entry, own in pairs:
+                entry["step"] = own
         for parameter in new:
             if "step" in state.get(parameter, ()):
                 state[parameter]["step"] = new_counter(1)

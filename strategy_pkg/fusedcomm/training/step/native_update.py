@@ -54,6 +54,6 @@ def _moments(state: dict[str, Any], block: Tensor, keys: list[str]) -> list[Tens
     for key in keys:
         if state.get(key) is None:
             state[key] = torch.zeros_like(block)
-        elif not laid_out_like(state[key], block):
+        elif not laid_out_like(block, state[key]):
             state[key] = torch.empty_like(block).copy_(state[key])
     return [state[key] for key in keys]

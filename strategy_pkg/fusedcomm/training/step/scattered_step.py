@@ -151,7 +151,7 @@ class ScatteredStep(ShardedStep):
             waiting is not None
             and waiting.peers is not None
             and is_plain(parameter)
-            and laid_out_like(waiting.gradient, parameter)
+            and laid_out_like(parameter, waiting.gradient)
         )
 
     def _update_natively(self, groups: dict[Tensor, Group]) -> None:
