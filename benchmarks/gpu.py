@@ -102,7 +102,7 @@ def step_row(device: torch.device, workload: Workload, turn_seconds: float) -> R
     return f"{dist.get_world_size()}-rank steps / tuned DDP's", took["ddp"] / took["ours"], 1
 
 
-def call_row(device: torch.device, calls: int) -> Row:
+def call_rows(device: torch.device, calls: int) -> list[Row]:
     """What starting a bucket's allreduce and waiting for it cost the host."""
     flat, comm, group = (
         torch.zeros(1024, device=device),
@@ -121,8 +121,11 @@ def call_row(device: torch.device, calls: int) -> Row:
             handle.wait()
         took[name].append(time.perf_counter() - begin)
         system.streams(device).synchronize(device)
-    ratio = statistics.median(took["torch"]) / statistics.median(took["ours"])
-    return "calls per host second / torch's", ratio, 0.5
+    ours, torchs = (statistics.median(took[name]) / calls for name in starts)
+    return [
+        ("the host's µs for a call", ours * 1e6, 0),
+        ("calls per host second / torch's", torchs / ours, 0.5),
+    ]
 
 
 def _torchs_group(device: torch.device) -> Any:
@@ -135,7 +138,7 @@ def _over_nccl(cards: int) -> list[tuple[str, list[Row]]]:
         pose_as_another_host(dist.get_rank())
     torch.cuda.set_device(device := torch.device("cuda", dist.get_rank() % cards))
     steps = [(name, [step_row(device, WORKLOADS[name](), 0.15)]) for name in ("transformer", "mlp")]
-    return [("4 KiB", [call_row(device, 20)]), *steps]
+    return [("4 KiB", call_rows(device, 20)), *steps]
 
 
 def _medians(

@@ -127,7 +127,7 @@ def check(parts):
             print(f"\n=== {part}: {step.name}", flush=True)
             verdict, reason = take(step)
             verdicts.append(verdict)
-            lines.append(f"{part:12}{step.name:48}{verdict}: {reason}")
+            lines.append(f"{part:12}{step.name:47} {verdict}: {reason}")
             print(lines[-1], flush=True)
     print("\n=== Summary", *lines, sep="\n")
     return verdicts

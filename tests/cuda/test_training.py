@@ -307,9 +307,9 @@ def test_the_benchmark_compares_all_that_has_a_target():
     def body(rank):
         device = take_device()
         dist.init_process_group("fusedcomm")
-        steps = [gpu.step_row(device, mlp(4, 4), 1e-4), gpu.call_row(device, 2)]
+        steps = [gpu.step_row(device, mlp(4, 4), 1e-4), *gpu.call_rows(device, 2)]
         return [*gpu.kernel_rows(device, [8, 100], 1e-4), *steps]
 
     require_kernels()
     (rows,) = launch(1, body)
-    assert len(rows) == 8 and all(0 < ratio < math.inf for _, ratio, _ in rows)
+    assert len(rows) == 9 and all(0 < ratio < math.inf for _, ratio, _ in rows)
