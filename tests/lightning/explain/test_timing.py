@@ -57,7 +57,8 @@ def test_each_interval_tells_data_from_compute_and_one_notice_names_the_rank(
         assert sum(
             row[k] for k in ("data", "compute", "communicating", "waiting")
         ) == pytest.approx(1)
-        assert row["waiting"] > 0.15  # a third, on an idle machine
+        # One pause, as the ranks' mean. In seconds, since a busy machine stretches the rest.
+        assert row["waiting"] * row["batch_seconds"] > PAUSE / 2
         assert (row["slowest_rank_data"] > 0.3) == (where == "data")
     suspect = "its loader" if where == "data" else "its device"
     assert re.match(f"fusedcomm: rank 1 holds the others up.* Look at {suspect}", notice)

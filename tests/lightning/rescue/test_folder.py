@@ -22,7 +22,7 @@ from tests.support import mortal
 from tests.support.models import Net, assert_same, samples, weights
 from tests.support.mortal import Death, step_of
 from tests.support.programs import ROOT
-from tests.support.resume import Leg, Program
+from tests.support.resume import ROUNDING, Leg, Program
 
 DEATH, LATER = Death("on_after_backward", 4), Death("on_after_backward", 9)
 
@@ -170,7 +170,8 @@ def test_a_folder_of_format_version_2_resumes_at_its_step(rescues):
     (file,) = rescues.files()
     (result, _) = ranks = rescues.finish(Base)
     assert (result.start, result.seen[0][1]) == (str(file), 5) and not rescues.files()
-    rescues.compared(Base, ranks).assert_exact()
+    # Its first steps have the bits of the torch and the processor that wrote it.
+    rescues.compared(Base, ranks).assert_exact(ROUNDING)
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_training(rescues):

@@ -168,7 +168,7 @@ def test_the_others_get_an_exceptions_place(rescues, leg):
     assert "it raised ArithmeticError (" in other.message and "mortal.py, line" in other.message
 
 
-class Tested(Base):
+class WithTestSet(Base):
     def test_step(self, batch):
         self.log("count", float(len(batch[0])), reduce_fx="sum", sync_dist=True)
 
@@ -181,8 +181,9 @@ class Tested(Base):
 
 def test_the_log_goes_on_without_rank_0_and_any_trainer_can_test_afterwards(rescues):
     program = partial(
-        Tested,
-        options=Tested.options | {"logger": CSVLogger(rescues.folder, flush_logs_every_n_steps=1)},
+        WithTestSet,
+        options=WithTestSet.options
+        | {"logger": CSVLogger(rescues.folder, flush_logs_every_n_steps=1)},
     )
     left = rescues.crash(program, Death("on_after_backward", 6, (0,)), leg_of(3))
     assert [each.trace for each in left] == [[10, 10]] * 2
