@@ -17,6 +17,7 @@ EVERYWHERE = (
     "torch._C._current_graph_task_id",
     "torch._C._distributed_c10d._create_work_from_future",
     "torch._C._storage_Use_Count",
+    "torch._foreach_add_",
     "torch._foreach_copy_",
     "torch._foreach_mul",
     "torch._foreach_mul_",
