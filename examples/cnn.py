@@ -7,6 +7,15 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import OneCycleLR
+
+
+class OneCycle(OneCycleLR):
+    """It stretches if a resumed run is to be longer, where torch's raises at the saved length."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        longer = self.total_steps > state_dict["total_steps"]
+        super().load_state_dict({"last_epoch": state_dict["last_epoch"]} if longer else state_dict)
 
 
 class DigitsCNN(LightningModule):
@@ -48,5 +57,5 @@ class DigitsCNN(LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), lr=self.lr)
         steps = int(self.trainer.estimated_stepping_batches)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, total_steps=steps)
+        schedule = OneCycle(optimizer, self.lr, total_steps=steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -150,3 +150,6 @@ def test_the_main_job_learns_on_8_ranks_and_continues_on_3(tmp_path):
     want, got = (torch.load(folder / name) for name in ("epoch=19.ckpt", "last.ckpt"))
     assert got["global_step"] == want["global_step"] and resumed == accuracy
     torch.testing.assert_close(got["state_dict"], want["state_dict"], rtol=0, atol=1e-4)
+
+    output, further = train("further", 3, "ckpt_path=last", "trainer.max_epochs=22")
+    assert further >= 97 and "Epoch 21" in output
