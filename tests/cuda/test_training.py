@@ -204,6 +204,14 @@ def test_the_host_runs_ahead_of_a_busy_device():
 def test_a_gradient_that_is_not_finite_is_reported_one_step_late():
     def body(rank, device):
         model, _, step = reduced(device)
+        mark = system.mark
+
+        def behind_a_long_kernel(device):  # or the device might be done within the step
+            system.mark = mark
+            occupy(2)
+            return mark(device)
+
+        system.mark = behind_a_long_kernel
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             step(lambda loss: loss + model.b.bias.sum() * (math.inf if rank == 1 else 0))
